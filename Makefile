@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py \
+	$(wildcard proto/*/*.proto src/dra_gpu_driver/lab/simulator/c/*)
+
+.PHONY: demo test lint bench install constraints
+
+demo: install
+	$(BIN)/dra-gpu-driver demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/prepare.py
+
+install: .venv/installed
+
+.venv/installed: $(BIN)/uv $(BUILD_INPUTS)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
+		--reinstall-package dra-gpu-driver --group dev --editable .
+	@touch $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or newer is needed. Install it, or name it: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# Moves every pinned dependency to its newest release.
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --upgrade --no-header --no-annotate --python-version 3.11 \
+		--group dev --output-file constraints.txt pyproject.toml

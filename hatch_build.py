@@ -1,0 +1,60 @@
+"""Fills `dra_gpu_driver/_built` with what is generated, compiled, or kept elsewhere in the repository."""
+
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+# The compiled parts are mounted into users' containers, whose glibc may be far older than ours.
+OLDEST_GLIBC = "2.17"
+SHIPPED = {"chart": "deploy/chart", "examples": "deviceclasses/examples"}
+
+
+def generate_protocol(root: Path, out: Path) -> None:
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--python_out={out}", f"--pyi_out={out}"]
+    sources = sorted((root / "proto").rglob("*.proto"))
+    subprocess.run([*protoc, f"-I{root / 'proto'}", *map(str, sources)], check=True)
+    for package in (out, out / "dra"):
+        (package / "__init__.py").touch()
+
+
+def compile_simulator(root: Path, out: Path) -> None:
+    out.mkdir()
+    target = f"{platform.machine()}-linux-gnu.{OLDEST_GLIBC}"
+    flags = ["-target", target, "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-s", "-Wall", "-Wextra", "-Werror"]
+
+    def cc(name: str, *arguments: str) -> None:
+        command = [sys.executable, "-m", "ziglang", "cc", *flags, "-o", str(out / name), *arguments]
+        subprocess.run(command, cwd=root / "src/dra_gpu_driver/lab/simulator/c", check=True)
+
+    # -Bsymbolic: like the real driver's, the libraries' inner calls cannot be interposed.
+    shared = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "gpus.c", "-ldl", "-lpthread"]
+    cc("libnvidia-ml.so.1", "nvml.c", "-Wl,-soname,libnvidia-ml.so.1", *shared)
+    cc("libcuda.so.1", "cuda.c", "-Wl,-soname,libcuda.so.1", *shared)
+    cc("nvidia-smi", "nvidia_smi.c", str(out / "libnvidia-ml.so.1"), "-Wl,-rpath,$ORIGIN/../lib64")
+
+
+class BuildHook(BuildHookInterface):  # type: ignore[misc]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        root = Path(self.root)
+        if version == "editable":
+            out = root / "src/dra_gpu_driver/_built"
+            shutil.rmtree(out, ignore_errors=True)
+            out.mkdir()
+            for name, source in SHIPPED.items():
+                (out / name).symlink_to(f"../../../{source}")
+        else:
+            self._scratch = tempfile.TemporaryDirectory()
+            out = Path(self._scratch.name)
+            for name, source in SHIPPED.items():
+                shutil.copytree(root / source, out / name)
+            build_data["force_include"][str(out)] = "dra_gpu_driver/_built"
+        generate_protocol(root, out)
+        compile_simulator(root, out / "simulator")
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-manylinux_{OLDEST_GLIBC.replace('.', '_')}_{platform.machine()}"

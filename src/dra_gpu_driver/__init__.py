@@ -1,0 +1,1 @@
+"""A Kubernetes DRA driver that shares NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Quantities, devices and claims: parsed once, with no I/O."""

@@ -1,0 +1,33 @@
+"""Failures that users can act on. Every message names the cause and, where there is one, the fix."""
+
+import enum
+
+
+class DriverError(Exception):
+    """Shown to the user as it is, with no traceback."""
+
+
+class Reason(enum.StrEnum):
+    """Why a claim failed. These are metric label values, so the set is small and public."""
+
+    BAD_REFERENCE = "bad_reference"
+    CLAIM_GONE = "claim_gone"
+    NOT_ALLOCATED = "not_allocated"
+    UNKNOWN_DEVICE = "unknown_device"
+    PLACEHOLDER = "placeholder"
+    BAD_SHARE = "bad_share"
+    BAD_CONFIG = "bad_config"
+    PARTIAL_ALL = "partial_all"
+    BAD_SELECTOR = "bad_selector"
+    API_SERVER = "api_server"
+    STORAGE = "storage"
+    ABANDONED = "abandoned"
+    INTERNAL = "internal"
+
+
+class ClaimError(DriverError):
+    """Fails one claim. The kubelet copies the message into the pod's events."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

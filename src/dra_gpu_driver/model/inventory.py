@@ -1,0 +1,36 @@
+"""What a node has: its GPUs, and the parts of the NVIDIA driver that containers need."""
+
+from dataclasses import dataclass, field
+
+from dra_gpu_driver.model.devices import Gpu
+
+# Fixed by the kernel module for /dev/nvidiaN and /dev/nvidiactl; other nodes' majors are dynamic.
+NVIDIA_MAJOR = 195
+
+
+@dataclass(frozen=True)
+class DeviceNode:
+    path: str
+    major: int
+    minor: int
+
+
+@dataclass(frozen=True)
+class HostFile:
+    host_path: str
+    """As the container runtime sees it, with no links left in it."""
+    name: str
+    """What programs look for: a library's SONAME, or a command."""
+
+
+@dataclass(frozen=True)
+class DriverFiles:
+    control_nodes: tuple[DeviceNode, ...] = ()
+    libraries: tuple[HostFile, ...] = ()
+    programs: tuple[HostFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...] = ()
+    files: DriverFiles = field(default_factory=DriverFiles)
