@@ -1,0 +1,129 @@
+"""Writes a directory that looks like an installed NVIDIA driver."""
+
+import enum
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.lab.simulator.profiles import Profile
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.model.quantity import MIB
+
+DRIVER_VERSION = "580.95.05"
+_CUDA_VERSION = 13000
+_NVML_BRAND_NVIDIA = 14
+_NVIDIA_VENDOR_ID = 0x10DE
+_PCI_CLASS_3D = "0x030200"
+_DESCRIPTION_FILE = "simulated-gpus.txt"
+_DESCRIPTION_MARK = b"@SIMULATED-MACHINE@"
+
+
+class State(enum.IntEnum):
+    """Mirrors `enum gpu_state` in gpus.h."""
+
+    HEALTHY = 0
+    LOST = 1
+    IN_MIG_MODE = 2
+
+
+@dataclass(frozen=True)
+class SimulatedGpu:
+    profile: Profile
+    uuid: str
+    minor: int
+    numa_node: int
+    state: State = State.HEALTHY
+
+    @property
+    def pci_bus(self) -> int:
+        """Each pair of GPUs sits behind one PCIe root, on the two buses after the root's own."""
+        return self.pcie_root_bus + 1 + self.minor % 2
+
+    @property
+    def pcie_root_bus(self) -> int:
+        return 0x18 + 4 * (self.minor // 2)
+
+
+def assemble(profiles: Sequence[Profile], seed: str) -> list[SimulatedGpu]:
+    """Put GPUs into a machine with two NUMA nodes. The same seed gives the same UUIDs."""
+    return [
+        SimulatedGpu(
+            profile,
+            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{seed} {minor} {profile.product_name}')}",
+            minor=minor,
+            numa_node=int(minor // 2 * 4 >= len(profiles)),
+        )
+        for minor, profile in enumerate(profiles)
+    ]
+
+
+def write_driver_root(root: Path, gpus: Sequence[SimulatedGpu]) -> None:
+    """Fill `root`, which must be new, empty, or an earlier simulated driver root."""
+    if (root / _DESCRIPTION_FILE).exists():
+        for name in ("usr", "dev", "sys"):
+            shutil.rmtree(root / name, ignore_errors=True)
+    elif root.exists() and any(root.iterdir()):
+        raise DriverError(f"{root} holds other files. Name a new or empty directory.")
+    root.mkdir(parents=True, exist_ok=True)
+    description = _describe(gpus)
+    (root / _DESCRIPTION_FILE).write_bytes(description)
+    _write_programs(root / "usr", description)
+    _write_device_nodes(root / "dev", gpus)
+    _write_sysfs(root / "sys", gpus)
+
+
+def _describe(gpus: Sequence[SimulatedGpu]) -> bytes:
+    """The text that `load` in gpus.c parses."""
+    lines = [f"{DRIVER_VERSION} {_CUDA_VERSION}\n"]
+    for gpu in gpus:
+        profile = gpu.profile
+        fields = (
+            *(gpu.minor, int(gpu.state), profile.nvml_architecture, _NVML_BRAND_NVIDIA),
+            *(gpu.pci_bus, profile.pci_device_id << 16 | _NVIDIA_VENDOR_ID),
+            *(*profile.compute_capability, profile.multiprocessors),
+            *(profile.total_mib * MIB, profile.reserved_mib * MIB, gpu.uuid, profile.product_name),
+        )
+        lines.append(" ".join(map(str, fields)) + "\n")
+    return "".join(lines).encode()
+
+
+def _write_programs(usr: Path, description: bytes) -> None:
+    def install(path: Path, content: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        path.chmod(0o755)
+
+    install(usr / "bin/nvidia-smi", (BUILT / "simulator/nvidia-smi").read_bytes())
+    for stem in ("libnvidia-ml", "libcuda"):
+        image = bytearray((BUILT / f"simulator/{stem}.so.1").read_bytes())
+        start = image.index(_DESCRIPTION_MARK)
+        image[start : start + len(description) + 1] = description + b"\0"
+        install(usr / f"lib64/{stem}.so.{DRIVER_VERSION}", bytes(image))
+        (usr / f"lib64/{stem}.so.1").symlink_to(f"{stem}.so.{DRIVER_VERSION}")
+        (usr / f"lib64/{stem}.so").symlink_to(f"{stem}.so.1")
+
+
+def _write_device_nodes(dev: Path, gpus: Sequence[SimulatedGpu]) -> None:
+    """Making real nodes takes privileges, so these are files, or links where a device number is needed."""
+    dev.mkdir()
+    for name in ("nvidiactl", *(f"nvidia{gpu.minor}" for gpu in gpus)):
+        (dev / name).touch()
+        (dev / name).chmod(0o666)
+    for name in ("nvidia-uvm", "nvidia-uvm-tools"):
+        (dev / name).symlink_to("/dev/null")
+
+
+def _write_sysfs(sys: Path, gpus: Sequence[SimulatedGpu]) -> None:
+    by_address = sys / "bus/pci/devices"
+    by_address.mkdir(parents=True)
+    for gpu in gpus:
+        address = f"0000:{gpu.pci_bus:02x}:00.0"
+        device = f"devices/pci0000:{gpu.pcie_root_bus:02x}/{address}"
+        (sys / device).mkdir(parents=True)
+        facts = {"numa_node": gpu.numa_node, "vendor": hex(_NVIDIA_VENDOR_ID), "class": _PCI_CLASS_3D}
+        for name, value in facts.items():
+            (sys / device / name).write_text(f"{value}\n")
+        (by_address / address).symlink_to(f"../../../{device}")
