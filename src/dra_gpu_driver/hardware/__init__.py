@@ -1,0 +1,1 @@
+"""NVML, sysfs and the NVIDIA driver's files, turned into an inventory."""

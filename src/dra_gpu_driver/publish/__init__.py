@@ -1,0 +1,1 @@
+"""GPUs become ResourceSlices, and the API server is kept equal to them."""

@@ -1,0 +1,43 @@
+"""Learns how GPUs can be offered on this cluster."""
+
+import enum
+import re
+
+from dra_gpu_driver.kube.api import RESOURCE_API, Api
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.publish.slices import PLACEHOLDER_TAINT, Layout
+
+# The scheduler's index bug is fixed in 1.35, but a scheduler may be one version behind its API server.
+_FIRST_MINOR_WITHOUT_PLACEHOLDERS = 36
+
+
+class Placeholders(enum.StrEnum):
+    AUTO = "auto"
+    ON = "on"
+    OFF = "off"
+
+
+def choose_layout(api: Api, node_name: str, slots: int, placeholders: Placeholders) -> Layout:
+    """The API server silently drops the fields of gates that are off, so a dry run shows which are on."""
+    probe = {
+        "metadata": {"generateName": f"{DRIVER_NAME}-probe-"},
+        "spec": {
+            "driver": DRIVER_NAME,
+            "nodeName": node_name,
+            "pool": {"name": node_name, "generation": 1, "resourceSliceCount": 1},
+            "devices": [{"name": "probe", "allowMultipleAllocations": True, "taints": [PLACEHOLDER_TAINT]}],
+        },
+    }
+    kept = api.create(f"{RESOURCE_API}/resourceslices", probe, dry_run=True)["spec"]["devices"][0]
+    sharing = "allowMultipleAllocations" in kept
+    wanted = placeholders is Placeholders.ON or (
+        placeholders is Placeholders.AUTO and may_have_index_bug(api.get("/version"))
+    )
+    return Layout(sharing, slots, placeholders=sharing and wanted, taints="taints" in kept)
+
+
+def may_have_index_bug(server_version: Json) -> bool:
+    # Version skew is counted from the emulated version. Vendors write minors such as "34+".
+    minor = re.match(r"[0-9]+", server_version.get("emulationMinor") or server_version["minor"])
+    return minor is None or int(minor[0]) < _FIRST_MINOR_WITHOUT_PLACEHOLDERS
