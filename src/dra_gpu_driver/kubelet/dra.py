@@ -1,0 +1,99 @@
+"""The DRA service: loops over a call's claims, and keeps their errors apart."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+
+from dra_gpu_driver._built.dra import plugin_pb2 as wire
+from dra_gpu_driver.kubelet.sockets import Method, serving
+from dra_gpu_driver.model.claims import ClaimRef
+from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.prepare.cdi import cdi_device_id
+from dra_gpu_driver.prepare.preparer import Preparer
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[str, float, Reason | None], None]
+"""Told each claim's operation, its seconds, and why it failed."""
+Reply = TypeVar("Reply", wire.NodePrepareResourceResponse, wire.NodeUnprepareResourceResponse)
+
+# More than a node has pods, so that unprepare never queues behind prepares that wait for the API server.
+# Threads are only started when they are needed.
+_CALL_THREADS = 512
+_THREADS_PER_CALL = 8
+
+
+class DraService:
+    def __init__(self, preparer: Preparer, node_name: str, observe: Observer) -> None:
+        self._preparer = preparer
+        self._node_name = node_name
+        self._observe = observe
+
+    def serving(self, socket: Path) -> AbstractContextManager[None]:
+        methods: dict[str, Method] = {
+            "NodePrepareResources": self._prepare,
+            "NodeUnprepareResources": self._unprepare,
+        }
+        return serving(socket, wire.DESCRIPTOR.services_by_name["DRAPlugin"], methods, _CALL_THREADS)
+
+    def _prepare(
+        self, request: wire.NodePrepareResourcesRequest, context: grpc.ServicerContext
+    ) -> wire.NodePrepareResourcesResponse:
+        def prepare(claim: wire.Claim) -> wire.NodePrepareResourceResponse:
+            plan = self._preparer.prepare(ClaimRef(claim.namespace, claim.name, claim.uid), context.is_active)
+            return wire.NodePrepareResourceResponse(
+                devices=[
+                    wire.Device(
+                        request_names=[grant.request],
+                        pool_name=self._node_name,
+                        device_name=grant.device,
+                        cdi_device_ids=[cdi_device_id(plan, grant)],
+                        share_id=grant.share_id,
+                    )
+                    for grant in plan.grants
+                ]
+            )
+
+        replies = self._for_each("prepare", request.claims, prepare, wire.NodePrepareResourceResponse)
+        return wire.NodePrepareResourcesResponse(claims=replies)
+
+    def _unprepare(
+        self, request: wire.NodeUnprepareResourcesRequest, _: grpc.ServicerContext
+    ) -> wire.NodeUnprepareResourcesResponse:
+        def unprepare(claim: wire.Claim) -> wire.NodeUnprepareResourceResponse:
+            self._preparer.unprepare(claim.uid)
+            return wire.NodeUnprepareResourceResponse()
+
+        replies = self._for_each("unprepare", request.claims, unprepare, wire.NodeUnprepareResourceResponse)
+        return wire.NodeUnprepareResourcesResponse(claims=replies)
+
+    def _for_each(
+        self,
+        operation: str,
+        claims: Sequence[wire.Claim],
+        work: Callable[[wire.Claim], Reply],
+        reply_type: type[Reply],
+    ) -> dict[str, Reply]:
+        def attempt(claim: wire.Claim) -> tuple[str, Reply]:
+            started, reason = time.perf_counter(), None
+            try:
+                reply = work(claim)
+            except ClaimError as error:
+                log.warning("cannot %s %.320r: %s", operation, f"{claim.namespace}/{claim.name}", error)
+                reason, reply = error.reason, reply_type(error=str(error))
+            except Exception as error:
+                log.exception("cannot %s %.320r", operation, f"{claim.namespace}/{claim.name}")
+                reason, reply = Reason.INTERNAL, reply_type(error=f"{error!r}; the plugin's log has more")
+            self._observe(operation, time.perf_counter() - started, reason)
+            return claim.uid, reply
+
+        if len(claims) == 1:
+            return dict([attempt(claims[0])])
+        with ThreadPoolExecutor(_THREADS_PER_CALL) as threads:
+            return dict(threads.map(attempt, claims))

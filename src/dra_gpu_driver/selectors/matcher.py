@@ -1,0 +1,75 @@
+"""Evaluates device selectors as the scheduler does. Import this late: the CEL runtime takes 16 MiB."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from cel_expr_python import cel
+
+from dra_gpu_driver.model.devices import Attribute, Device, Version
+from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.selectors.library import declarations, quantity_value, semver_value
+
+_EXTENSIONS = ("bindings", "optional", "strings", "lists", "sets", "two-var-comprehensions")
+_QUOTED_DOMAIN = re.compile(r"""(?<=["'])[-.\w]+(?=["'])""")
+
+
+class Matcher:
+    """Selectors that must all hold. Their cost is bounded by the API server, which has accepted them."""
+
+    def __init__(self, driver: str, expressions: Iterable[str]) -> None:
+        self._driver = driver
+        self._environment = cel.NewEnv(
+            config=cel.NewEnvConfigFromYaml(f"extensions: {[{'name': name} for name in _EXTENSIONS]}"),
+            variables={"device": cel.Type.Map(cel.Type.STRING, cel.Type.DYN)},
+            functions=declarations(),
+        )
+        self._programs = {expression: self._compile(expression) for expression in expressions}
+
+    def matches(self, device: Device) -> bool:
+        """Stops at the first selector that does not hold, so a later one may rely on an earlier one."""
+        return all(self._holds(expression, device) for expression in self._programs)
+
+    def _compile(self, expression: str) -> cel.Expression:
+        try:
+            # The API server has checked the types, and by rules that are looser than this runtime's.
+            return self._environment.compile(expression, disable_check=True)
+        except RuntimeError as error:
+            raise _unusable(expression, error) from error
+
+    def _holds(self, expression: str, device: Device) -> bool:
+        attributes = {name: _cel_value(value) for name, value in device.attributes.items()}
+        capacity = {name: quantity_value(amount) for name, amount in device.capacity.items()}
+        variable = {
+            "driver": self._driver,
+            "allowMultipleAllocations": device.shareable,
+            "attributes": self._by_domain(attributes, expression),
+            "capacity": self._by_domain(capacity, expression),
+        }
+        try:
+            outcome = self._programs[expression].eval(data={"device": variable}).value()
+        except RuntimeError as error:
+            raise _unusable(expression, error) from error
+        if not isinstance(outcome, bool):
+            raise _unusable(expression, outcome)
+        return outcome
+
+    def _by_domain(self, values: Mapping[str, object], expression: str) -> dict[str, dict[str, object]]:
+        # Kubernetes gives an empty map for an unknown domain. This runtime's maps have no defaults, so any
+        # text in the expression that could be a domain gets an entry.
+        domains: dict[str, dict[str, object]] = {text: {} for text in _QUOTED_DOMAIN.findall(expression)}
+        for qualified_name, value in values.items():
+            domain, _, name = qualified_name.rpartition("/")
+            domains.setdefault(domain or self._driver, {})[name] = value
+        return domains
+
+
+def _cel_value(attribute: Attribute) -> object:
+    return semver_value(attribute.text) if isinstance(attribute, Version) else attribute
+
+
+def _unusable(expression: str, cause: object) -> ClaimError:
+    return ClaimError(
+        Reason.BAD_SELECTOR,
+        f"cannot evaluate the selector {expression[:200]!r} to check that `All` is complete: "
+        f"{str(cause).splitlines()[0][:200]}. Rewrite the selector, or ask for a `count`.",
+    )
