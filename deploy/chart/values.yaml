@@ -1,0 +1,43 @@
+image:
+  # Build deploy/Containerfile, push it to your registry, and name it here.
+  repository: localhost/dra-gpu-driver
+  # Empty for the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Where the NVIDIA driver is installed on the nodes: / for host packages, /run/nvidia/driver for the
+# GPU Operator, /home/kubernetes/bin/nvidia on GKE.
+driverRoot: /
+kubeletDir: /var/lib/kubelet
+cdiDir: /var/run/cdi
+
+# The most shares that one GPU holds.
+slots: 16
+# auto, on or off. Without placeholder devices, the 1.34 scheduler blocks nodes and can crash.
+placeholders: auto
+logLevel: info
+# For /metrics, /healthz and /readyz.
+httpPort: 8080
+# More flags for `dra-gpu-driver plugin`.
+extraArgs: []
+
+deviceClass:
+  create: true
+  # Pods that ask for this resource get whole GPUs, where the gate DRAExtendedResource is on. Empty for none.
+  extendedResourceName: nvidia.com/gpu
+
+priorityClassName: system-node-critical
+# Everywhere by default: pods cannot end on a node that the plugin was evicted from, and on a node without
+# GPUs it is idle.
+tolerations:
+  - operator: Exists
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+podAnnotations: {}
+podLabels: {}
+resources:
+  requests:
+    cpu: 10m
+    memory: 128Mi
