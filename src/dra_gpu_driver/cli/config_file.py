@@ -1,0 +1,65 @@
+"""`--config`: a YAML file that sets a command's flags, under their names in camelCase."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import yaml
+
+_MAX_BYTES = 64 * 1024
+_NULL = "tag:yaml.org,2002:null"
+
+
+def load_config_file(context: click.Context, own_option: click.Parameter, path: Path | None) -> None:
+    """The file gives defaults, so flags and environment variables win over it."""
+    if path is None:
+        return
+    options = {_camel_case(p.name): p for p in context.command.params if p.name and p is not own_option}
+    defaults: dict[str, str] = {}
+    for key, value in _entries(path):
+        place = f"{path}, line {key.start_mark.line + 1}"
+        option = options.get(str(key.value))
+        if option is None or option.name is None:
+            close = difflib.get_close_matches(str(key.value), options, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(options)}."
+            raise click.BadParameter(f"{place}: there is no setting {str(key.value)[:60]!r}. {hint}")
+        if option.name in defaults:
+            raise click.BadParameter(f"{place}: {key.value} is set twice. Remove one.")
+        if not isinstance(value, yaml.ScalarNode) or value.tag == _NULL:
+            raise click.BadParameter(
+                f"{place}: {key.value} needs one plain value. Give one, or remove the line."
+            )
+        try:
+            option.type.convert(value.value, option, context)
+        except click.BadParameter as error:
+            raise click.BadParameter(f"{place}: {key.value}: {error.message}") from None
+        # The text as written, as for a flag: to YAML, `off` would be a boolean and `010` would be 8.
+        defaults[option.name] = value.value
+    context.default_map = defaults
+
+
+def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    with path.open("rb") as file:
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise click.BadParameter(f"{path} is over {_MAX_BYTES // 1024} KiB. Is it the right file?")
+    try:
+        documents = list(yaml.compose_all(content, yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        raise click.BadParameter(f"{path} is not YAML in UTF-8: {error}") from None
+    except RecursionError:
+        raise click.BadParameter(
+            f"{path} is nested too deeply. Settings are lines like `slots: 8`."
+        ) from None
+    for document in documents:
+        if isinstance(document, yaml.MappingNode):
+            yield from document.value
+        elif document.tag != _NULL:
+            line = document.start_mark.line + 1
+            raise click.BadParameter(f"{path}, line {line}: expected a setting such as `slots: 8`.")
+
+
+def _camel_case(name: str) -> str:
+    first, *others = name.split("_")
+    return first + "".join(word.title() for word in others)

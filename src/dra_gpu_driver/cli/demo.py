@@ -1,0 +1,44 @@
+"""`demo`."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from dra_gpu_driver.cli.options import output_option
+from dra_gpu_driver.model.quantity import MIB
+
+
+@click.command()
+@output_option()
+def demo(output: str) -> None:
+    """Run real pods in a lab of their own, and show what each container saw."""
+    from dra_gpu_driver.cli.reports import print_report
+    from dra_gpu_driver.lab.demo import GPUS, play
+    from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
+
+    with temporary_lab(LabSpec(GPUS)) as cluster:
+        if output == "json":
+            report = {scene.example: list(map(asdict, views)) for scene, views in play(cluster)}
+            click.echo(json.dumps(report, indent=2))
+            return
+        click.echo(f"A real one-node Kubernetes is up, with simulated GPUs ({GPUS}).")
+        for scene, views in play(cluster):
+            click.secho(f"\n{scene.title} (deviceclasses/examples/{scene.example}.yaml)", bold=True)
+            rows = [
+                {
+                    "container": view.container,
+                    "device": node,
+                    "gpu_in_nvidia-smi": gpu,
+                    "grant": ", ".join(_describe(grant) for grant in view.grants if grant["uuid"] == gpu),
+                }
+                for view in views
+                for node, gpu in zip(view.nodes, view.gpus, strict=False)
+            ]
+            print_report(rows, output)
+    click.echo("\nEvery container got what it claimed. The lab is gone again.")
+
+
+def _describe(grant: dict[str, str]) -> str:
+    memory = grant["memory_bytes"]
+    return f"{grant['access']}, " + (f"{int(memory) // MIB} MiB" if memory.isdecimal() else memory)

@@ -1,0 +1,72 @@
+"""`lab up`, `lab run` and `lab down`."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dra_gpu_driver.cli.options import Command, absolute_path, gpus_option, option, output_option
+
+if TYPE_CHECKING:
+    from dra_gpu_driver.lab.places import LabDir
+
+
+def _lab_dir_option() -> Callable[[Command], Command]:
+    def as_lab_dir(_: click.Context, __: click.Parameter, path: Path | None) -> "LabDir":
+        from dra_gpu_driver.lab.places import LabDir, cache_dir
+
+        return LabDir(path or cache_dir() / "lab")
+
+    help_text = "For the lab's state and logs; by default ~/.cache/dra-gpu-driver/lab."
+    return option("--lab-dir", type=absolute_path, metavar="DIR", callback=as_lab_dir, help=help_text)
+
+
+@click.group()
+def lab() -> None:
+    """A real one-node Kubernetes on this machine, with simulated GPUs."""
+
+
+@lab.command()
+@gpus_option(default="a10x4")
+@option("--stock", is_flag=True, help="Leave the alpha gates off, as most clusters have them.")
+@option("--no-plugin", is_flag=True, help="Do not install the chart.")
+@_lab_dir_option()
+@output_option()
+def up(gpus: str, stock: bool, no_plugin: bool, lab_dir: "LabDir", output: str) -> None:
+    """Start the cluster, with the driver installed from its chart."""
+    from dra_gpu_driver.lab import lifecycle
+
+    lifecycle.up(lab_dir, lifecycle.LabSpec(gpus, stock, plugin=not no_plugin))
+    if output == "json":
+        click.echo(json.dumps({"kubeconfig": str(lab_dir.kubeconfig), "logs": str(lab_dir.logs)}, indent=2))
+    else:
+        click.echo("The lab is up. Try: dra-gpu-driver lab run kubectl get resourceslices")
+        click.echo(f"Its kubeconfig is {lab_dir.kubeconfig}")
+
+
+@lab.command(context_settings={"allow_interspersed_args": False})
+@option("--on-node", is_flag=True, help="Run as the node's root, with its files, processes and network.")
+@_lab_dir_option()
+@click.argument("command", nargs=-1, required=True)
+def run(on_node: bool, lab_dir: "LabDir", command: tuple[str, ...]) -> None:
+    """Run COMMAND with kubectl and helm on its PATH, and KUBECONFIG set to the lab's."""
+    from dra_gpu_driver.lab.cluster import Cluster
+
+    cluster = Cluster.running_in(lab_dir)
+    arguments = cluster.on_node(command) if on_node else list(command)
+    try:
+        os.execvpe(arguments[0], arguments, cluster.environment())
+    except FileNotFoundError:
+        raise click.ClickException(f"there is no command {arguments[0]!r}") from None
+
+
+@lab.command()
+@_lab_dir_option()
+def down(lab_dir: "LabDir") -> None:
+    """End all of the lab's processes and delete its state."""
+    from dra_gpu_driver.lab import lifecycle
+
+    click.echo("The lab is down." if lifecycle.down(lab_dir) else "No lab was running.")

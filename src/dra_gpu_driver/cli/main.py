@@ -1,0 +1,31 @@
+"""The `dra-gpu-driver` command. Each subcommand imports what it needs only when it runs."""
+
+from typing import Any
+
+import click
+
+from dra_gpu_driver.cli.demo import demo
+from dra_gpu_driver.cli.lab import lab
+from dra_gpu_driver.cli.plugin import plugin
+from dra_gpu_driver.cli.simulate import simulate
+from dra_gpu_driver.model.errors import DriverError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (DriverError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[plugin, simulate, lab, demo],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="dra-gpu-driver")
+def main() -> None:
+    """Share NVIDIA GPUs on Kubernetes, through Dynamic Resource Allocation."""

@@ -1,0 +1,54 @@
+"""`plugin`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dra_gpu_driver.cli.config_file import load_config_file
+from dra_gpu_driver.cli.options import absolute_path, address, node_name, option
+
+_PATH: dict[str, Any] = {"type": absolute_path, "metavar": "DIR"}
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@option("--node-name", required=True, type=node_name, metavar="NAME", help="This node's name.")
+@option("--kubeconfig", type=_FILE, help="Else $KUBECONFIG, the pod's service account, or ~/.kube/config.")
+@option("--kubelet-dir", default="/var/lib/kubelet", help="The kubelet's root directory.", **_PATH)
+@option("--cdi-dir", default="/var/run/cdi", help="Where the container runtime reads CDI specs.", **_PATH)
+@option("--driver-root", default="/", help="Where the NVIDIA driver is installed on the host.", **_PATH)
+@option("--host-root", default="/", help="Where this process sees the host's root directory.", **_PATH)
+@option("--sysfs-root", default="/sys", help="Where this process sees sysfs.", **_PATH)
+@option("--slots", default=16, type=click.IntRange(1, 1024), help="The most shares that one GPU holds.")
+@option(
+    "--placeholders",
+    default="auto",
+    type=click.Choice(["auto", "on", "off"]),
+    help="Devices that keep the 1.34 scheduler from blocking nodes and crashing. auto: before 1.36.",
+)
+@option("--http-address", type=address, metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
+@option(
+    "--log-level",
+    default="info",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    help="The least severe messages to log.",
+)
+@option(
+    "--config",
+    type=_FILE,
+    is_eager=True,
+    expose_value=False,
+    callback=load_config_file,
+    help="A YAML file with any of these settings, in camelCase.",
+)
+def plugin(log_level: str, placeholders: str, **settings: Any) -> None:
+    """Run the node daemon: publish the GPUs and prepare claims."""
+    from dra_gpu_driver.node.daemon import Daemon
+    from dra_gpu_driver.node.settings import Settings
+    from dra_gpu_driver.publish.features import Placeholders
+
+    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("dra_gpu_driver").setLevel(log_level.upper())
+    Daemon(Settings(placeholders=Placeholders(placeholders), **settings)).run()

@@ -1,0 +1,124 @@
+"""The cluster's programs: their configuration and their command lines. Paths are the node's."""
+
+import json
+from pathlib import Path
+
+from dra_gpu_driver.lab.images import BASE_IMAGE
+from dra_gpu_driver.lab.places import (
+    API_PORT,
+    DNS_SERVICE_IP,
+    NODE_FILES,
+    NODE_IP,
+    NODE_NAME,
+    NODE_TOOLS,
+    POD_NETWORK,
+    SERVICE_NETWORK,
+)
+
+_ALPHA_GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource")
+
+# An unprivileged node cannot manage cgroups, AppArmor or OOM scores. The native snapshotter needs no
+# particular kernel, and the images are small enough to copy.
+_CONTAINERD = f"""\
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "{BASE_IMAGE}"
+  enable_cdi = true
+  cdi_spec_dirs = ["/var/run/cdi"]
+  disable_apparmor = true
+  disable_cgroup = true
+  disable_hugetlb_controller = true
+  restrict_oom_score_adj = true
+[plugins."io.containerd.grpc.v1.cri".containerd]
+  snapshotter = "native"
+[plugins."io.containerd.grpc.v1.cri".cni]
+  bin_dir = "{NODE_TOOLS}/conda/lib/cni"
+  conf_dir = "{NODE_FILES}/cni"
+[plugins."io.containerd.internal.v1.opt"]
+  path = "/run/containerd/opt"
+"""
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+    "featureGates": {"KubeletInUserNamespace": True},
+    "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+    "authorization": {"mode": "AlwaysAllow"},
+    "cgroupDriver": "cgroupfs",
+    "cgroupsPerQOS": False,
+    "enforceNodeAllocatable": [],
+    "failSwapOn": False,
+    "makeIPTablesUtilChains": False,
+    "localStorageCapacityIsolation": False,
+    "imageGCHighThresholdPercent": 100,
+    "evictionHard": {"memory.available": "10Mi"},
+    "clusterDNS": [DNS_SERVICE_IP],
+    "resolvConf": f"{NODE_FILES}/resolv.conf",
+    "volumePluginDir": "/run/volume-plugins",
+}
+_POD_NETWORK = {
+    "cniVersion": "1.0.0",
+    "name": "lab",
+    "plugins": [
+        {
+            "type": "ptp",
+            "ipam": {"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]},
+        }
+    ],
+}
+
+
+def write_configuration(node_files: Path) -> None:
+    (node_files / "containerd.toml").write_text(_CONTAINERD)
+    (node_files / "kubelet.json").write_text(json.dumps(_KUBELET))
+    (node_files / "resolv.conf").write_text(f"nameserver {DNS_SERVICE_IP}\n")
+    (node_files / "cni").mkdir()
+    (node_files / "cni/lab.conflist").write_text(json.dumps(_POD_NETWORK))
+
+
+def command_lines(*, stock: bool) -> dict[str, list[str]]:
+    """Each program's arguments, to be run in NODE_FILES."""
+    gates = [] if stock else ["--feature-gates=" + ",".join(f"{gate}=true" for gate in _ALPHA_GATES)]
+    # With DRADeviceTaints on, the scheduler does nothing until this API is served.
+    alpha_api = [] if stock else ["--runtime-config=resource.k8s.io/v1alpha3=true"]
+    sole_instance = ["--leader-elect=false", "--secure-port=0"]
+    return {
+        "etcd": ["--data-dir=/var/lib/etcd", "--logger=zap"],
+        "containerd": ["--config=containerd.toml"],
+        "kube-apiserver": [
+            *gates,
+            *alpha_api,
+            "--etcd-servers=http://127.0.0.1:2379",
+            f"--advertise-address={NODE_IP}",
+            f"--secure-port={API_PORT}",
+            f"--service-cluster-ip-range={SERVICE_NETWORK}",
+            "--tls-cert-file=apiserver.pem",
+            "--tls-private-key-file=apiserver.pem",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=Node,RBAC",
+            "--enable-admission-plugins=NodeRestriction",
+            "--allow-privileged",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-account-key-file=service-accounts.key",
+            "--service-account-signing-key-file=service-accounts.key",
+            "--kubelet-preferred-address-types=InternalIP",
+        ],
+        "kube-scheduler": [*gates, *sole_instance, "--kubeconfig=kube-scheduler.kubeconfig"],
+        "kube-controller-manager": [
+            *gates,
+            *sole_instance,
+            "--kubeconfig=kube-controller-manager.kubeconfig",
+            "--use-service-account-credentials",
+            "--kube-api-qps=200",
+            "--kube-api-burst=200",
+            "--root-ca-file=ca.crt",
+            "--flex-volume-plugin-dir=/run/volume-plugins",
+        ],
+        "kubelet": [
+            *gates,
+            "--kubeconfig=kubelet.kubeconfig",
+            "--config=kubelet.json",
+            f"--node-ip={NODE_IP}",
+            f"--hostname-override={NODE_NAME}",
+        ],
+    }

@@ -1,0 +1,61 @@
+"""Runs shipped examples as real pods, and checks what their containers got."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.lab.cluster import Cluster
+from dra_gpu_driver.lab.observe import ContainerView, observe_pods
+from dra_gpu_driver.model.errors import DriverError
+
+GPUS = "a10x4"
+
+
+@dataclass(frozen=True)
+class Scene:
+    title: str
+    example: str
+    containers: int
+    gpus_each: int
+    distinct_gpus: int
+    access: str
+    memory_bytes: str
+    namespace: str = "default"
+    stays: bool = False
+
+
+_SCENES = (
+    Scene("Two containers share one GPU, with 3Gi each", "share", 2, 1, 1, "share", str(3 << 30)),
+    Scene("count: 2 gives two whole GPUs", "count", 1, 2, 2, "whole", "unlimited"),
+    Scene("All takes every GPU, which fills the node", "all", 1, 4, 4, "whole", "unlimited", stays=True),
+    Scene(
+        "An admin pod still gets every GPU", "admin", 1, 4, 4, "admin", "unlimited", "gpu-admin", stays=True
+    ),
+)
+
+
+def play(cluster: Cluster) -> Iterator[tuple[Scene, list[ContainerView]]]:
+    """Each scene is yielded before it is checked, so that a wrong outcome can be seen."""
+    for scene in _SCENES:
+        manifest = f"--filename={BUILT}/examples/{scene.example}.yaml"
+        cluster.kubectl("apply", manifest)
+        views = observe_pods(cluster, scene.namespace, count=1)
+        yield scene, views
+        if not is_as_claimed(scene, views):
+            raise DriverError(f"the containers of {scene.example}.yaml did not get what they claimed")
+        if not scene.stays:
+            cluster.kubectl("delete", manifest)
+            cluster.kubectl("wait", "--for=delete", "resourceclaims", "--all")
+
+
+def is_as_claimed(scene: Scene, views: list[ContainerView]) -> bool:
+    return (
+        len(views) == scene.containers
+        and len({gpu for view in views for gpu in view.gpus}) == scene.distinct_gpus
+        and all(len(view.gpus) == len(view.nodes) == scene.gpus_each for view in views)
+        and all(
+            sorted((grant["uuid"], grant["access"], grant["memory_bytes"]) for grant in view.grants)
+            == [(gpu, scene.access, scene.memory_bytes) for gpu in sorted(view.gpus)]
+            for view in views
+        )
+    )

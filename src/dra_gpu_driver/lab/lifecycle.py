@@ -1,0 +1,212 @@
+"""Brings a lab up and down."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.lab.cluster import Cluster
+from dra_gpu_driver.lab.commands import require, wait_for
+from dra_gpu_driver.lab.components import write_configuration
+from dra_gpu_driver.lab.credentials import write_credentials
+from dra_gpu_driver.lab.images import write_images
+from dra_gpu_driver.lab.machine.identity import choose_ids
+from dra_gpu_driver.lab.machine.launch import Launch
+from dra_gpu_driver.lab.places import (
+    NODE_DRIVER_ROOT,
+    NODE_FILES,
+    NODE_NAME,
+    NODE_TOOLS,
+    LabDir,
+    python_paths,
+)
+from dra_gpu_driver.lab.simulator.driver_root import assemble, write_driver_root
+from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
+from dra_gpu_driver.lab.tools import KUBERNETES_VERSION, ensure_tools
+from dra_gpu_driver.model.errors import DriverError
+
+
+@dataclass(frozen=True)
+class LabSpec:
+    gpus: str
+    stock: bool = False
+    plugin: bool = True
+    also_expose: Sequence[Path] = ()
+    """Directories that commands on the node must be able to read."""
+
+
+class _NodeEndedError(Exception):
+    pass
+
+
+def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Cluster:
+    """Returns once pods can use the GPUs. On a failure nothing is left running, and the logs stay."""
+    gpus = assemble(parse_gpu_list(spec.gpus), seed=NODE_NAME)
+    for program, package in (("mount", "mount"), ("nsenter", "util-linux"), ("ldd", "libc-bin")):
+        require(program, package)
+    node_root = choose_ids().node_root
+    tools = ensure_tools()
+    lock_fd = _take(directory)
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener, _umask(0o022):
+            directory.tools_link.symlink_to(tools)
+            directory.logs.mkdir(parents=True)
+            write_driver_root(directory.node_files / NODE_DRIVER_ROOT.name, gpus)
+            write_credentials(directory, listener.getsockname()[1])
+            write_configuration(directory.node_files)
+            write_images(directory.node_files / "images", tools)
+            for path in (directory.node_files, *directory.node_files.rglob("*")):
+                os.lchown(path, *node_root)
+            places = {NODE_FILES: directory.node_files, NODE_TOOLS: tools}
+            places |= {path: path for path in sorted([*python_paths(), *spec.also_expose])}
+            launch = Launch(
+                spec.stock,
+                {str(place): str(source) for place, source in places.items()},
+                str(directory.pid_file),
+                listener.fileno(),
+                lifeline_fd,
+            )
+            node = _spawn(directory, launch, lock_fd)
+    finally:
+        os.close(lock_fd)
+    cluster = Cluster(directory)
+    try:
+        _finish_starting(cluster, spec, node)
+    except BaseException as error:
+        node.kill()
+        node.wait()
+        if isinstance(error, (DriverError, _NodeEndedError)):
+            said = (directory.logs / "node.log").read_text().strip()
+            raise DriverError(
+                f"the lab did not start: {said or error}\nIts logs are in {directory.logs}"
+            ) from None
+        raise
+    return cluster
+
+
+def down(directory: LabDir) -> bool:
+    """End every process of the lab and delete its files. False if it was not running."""
+    was_running = directory.is_running()
+    if was_running:
+        with suppress(ProcessLookupError):
+            os.kill(wait_for("the lab to start", directory.node_pid), signal.SIGKILL)
+        wait_for("the lab to end", lambda: not directory.is_running())
+    if directory.lock.exists():
+        _clear(directory)
+        directory.lock.unlink()
+        with suppress(OSError):
+            directory.root.rmdir()
+    return was_running
+
+
+@contextmanager
+def temporary_lab(spec: LabSpec) -> Iterator[Cluster]:
+    """A lab of its own that cannot outlive this process."""
+    directory = LabDir(Path(tempfile.mkdtemp(prefix="dra-gpu-lab-")))
+    node_end, own_end = os.pipe()
+    try:
+        cluster = up(directory, spec, node_end)
+        try:
+            yield cluster
+        finally:
+            down(directory)
+    except BaseException:
+        with suppress(OSError):
+            directory.root.rmdir()  # unless it holds the logs of a failed start
+        raise
+    finally:
+        os.close(node_end)
+        os.close(own_end)
+
+
+def _take(directory: LabDir) -> int:
+    """Lock and empty the directory. The node inherits the lock."""
+    directory.root.mkdir(parents=True, exist_ok=True)
+    if not directory.lock.exists() and any(directory.root.iterdir()):
+        raise DriverError(
+            f"{directory.root} holds other files. Name a new or empty directory with --lab-dir."
+        )
+    directory.root.chmod(0o700)
+    lock_fd = os.open(directory.lock, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock_fd)
+        raise DriverError(
+            f"a lab is running in {directory.root}. End it with `dra-gpu-driver lab down`."
+        ) from None
+    _clear(directory)
+    return lock_fd
+
+
+def _clear(directory: LabDir) -> None:
+    for path in (directory.kubeconfig, directory.pid_file, directory.tools_link):
+        path.unlink(missing_ok=True)
+    for tree in (directory.node_files, directory.client_cache):
+        shutil.rmtree(tree, ignore_errors=True)
+
+
+def _spawn(directory: LabDir, launch: Launch, lock_fd: int) -> subprocess.Popen[bytes]:
+    inherited = [fd for fd in (lock_fd, launch.listener_fd, launch.lifeline_fd) if fd is not None]
+    with (directory.logs / "node.log").open("wb") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", "dra_gpu_driver.lab.machine", json.dumps(asdict(launch))],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            pass_fds=inherited,
+            start_new_session=True,
+        )
+
+
+def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[bytes]) -> None:
+    def wait(what: str, ready: Callable[[], object]) -> None:
+        def attempt() -> object:
+            if node.poll() is not None:
+                raise _NodeEndedError("the node's first process ended")
+            return ready()
+
+        wait_for(what, attempt)
+
+    def node_takes_pods() -> bool:
+        return not cluster.get(f"node/{NODE_NAME}")["spec"].get("taints")
+
+    def gpus_are_published() -> bool:
+        if cluster.get("resourceslices")["items"]:
+            return True
+        # Only shown if the wait is given up.
+        warnings = cluster.get("events", "--all-namespaces", "--field-selector=type=Warning")["items"]
+        raise DriverError("".join(event["message"] for event in warnings[-1:]))
+
+    with Console(stderr=True).status(f"Starting Kubernetes {KUBERNETES_VERSION}") as status:
+        wait("the controllers", lambda: cluster.get("serviceaccount/default"))
+        if spec.plugin:
+            status.update("Installing the chart")
+            sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
+            values = (f"--set=driverRoot={NODE_DRIVER_ROOT}", f"--set={sysfs}")
+            chart = (BUILT / "chart").resolve()
+            cluster.run("helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", *values)
+            wait("the plugin to publish the GPUs", gpus_are_published)
+        wait("the node", node_takes_pods)
+
+
+@contextmanager
+def _umask(mask: int) -> Iterator[None]:
+    earlier = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(earlier)

@@ -1,0 +1,1 @@
+"""The lab's node: a set of namespaces, and the first process in them."""

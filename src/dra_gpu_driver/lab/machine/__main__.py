@@ -1,0 +1,51 @@
+"""Runs the node. Killing its first process ends everything on it, and frees all that it mounted."""
+
+import json
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from dra_gpu_driver.lab.components import command_lines
+from dra_gpu_driver.lab.machine import linux
+from dra_gpu_driver.lab.machine.furnish import furnish
+from dra_gpu_driver.lab.machine.gateway import forward
+from dra_gpu_driver.lab.machine.identity import become_node_root, choose_ids, enter_namespaces
+from dra_gpu_driver.lab.machine.launch import Launch
+from dra_gpu_driver.lab.machine.supervisor import Supervisor
+from dra_gpu_driver.lab.places import API_PORT
+from dra_gpu_driver.model.errors import DriverError
+
+
+def run(launch: Launch) -> None:
+    os.umask(0o022)
+    enter_namespaces(choose_ids())
+    directories = {Path(place): os.open(source, os.O_PATH) for place, source in launch.directories.items()}
+    with Path(launch.pid_file).open("w") as pid_file:
+        become_node_root()
+        if first_process := os.fork():
+            print(first_process, file=pid_file, flush=True)
+            # This returns once the node's last process is gone; only then is the lab's lock released.
+            os.waitpid(first_process, 0)
+            return
+    linux.die_with_parent()
+    furnish(directories)
+    if launch.lifeline_fd is not None:
+        threading.Thread(target=_exit_when_closed, args=(launch.lifeline_fd,), daemon=True).start()
+    listener = socket.socket(fileno=launch.listener_fd)
+    threading.Thread(target=forward, args=(listener, ("127.0.0.1", API_PORT)), daemon=True).start()
+    supervisor = Supervisor(command_lines(stock=launch.stock))
+    supervisor.boot()
+    supervisor.keep_running()
+
+
+def _exit_when_closed(descriptor: int) -> None:
+    os.read(descriptor, 1)
+    os._exit(0)
+
+
+try:
+    run(Launch(**json.loads(sys.argv[1])))
+except (DriverError, OSError) as error:
+    sys.exit(str(error))

@@ -1,0 +1,64 @@
+"""Starts the cluster's programs and keeps them running, as the node's first process."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+from dra_gpu_driver.lab.commands import capture, wait_for
+from dra_gpu_driver.lab.places import NODE_FILES, NODE_KUBECONFIG, NODE_TOOLS, tool_path
+
+
+def node_environment() -> dict[str, str]:
+    path = f"{tool_path(NODE_TOOLS)}:{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
+    return {"PATH": path, "HOME": "/run/home", "KUBECONFIG": str(NODE_KUBECONFIG)}
+
+
+class Supervisor:
+    def __init__(self, command_lines: Mapping[str, list[str]]) -> None:
+        self._command_lines = command_lines
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+
+    def boot(self) -> None:
+        self._start("etcd", "containerd", "kube-apiserver")
+        self._wait_for("containerd", lambda: Path("/run/containerd/containerd.sock").exists())
+        for image in (NODE_FILES / "images").iterdir():
+            load = ["ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native", str(image)]
+            capture(load, env=node_environment())
+        readiness = ["kubectl", "get", "--raw=/readyz"]
+        self._wait_for("the API server", lambda: capture(readiness, env=node_environment()))
+        self._start("kube-scheduler", "kube-controller-manager", "kubelet")
+
+    def keep_running(self) -> NoReturn:
+        """Also collects orphans, as a first process must."""
+        while True:
+            pid, status = os.wait()
+            for name, process in self._running.copy().items():
+                if process.pid == pid:
+                    process.returncode = os.waitstatus_to_exitcode(status)
+                    print(f"{name} ended with {process.returncode}; starting it again", flush=True)
+                    time.sleep(1)
+                    self._start(name)
+
+    def _start(self, *names: str) -> None:
+        for name in names:
+            with (NODE_FILES / f"logs/{name}.log").open("ab") as log:
+                self._running[name] = subprocess.Popen(
+                    [name, *self._command_lines[name]],
+                    stdout=log,
+                    stderr=log,
+                    cwd=NODE_FILES,
+                    env=node_environment(),
+                )
+
+    def _wait_for(self, what: str, ready: Callable[[], object]) -> None:
+        def attempt() -> object:
+            for name, process in self._running.items():
+                if process.poll() is not None:
+                    sys.exit(f"{name} ended with {process.returncode} while the lab was starting")
+            return ready()
+
+        wait_for(what, attempt)

@@ -1,0 +1,60 @@
+"""What a running container really has, asked of the container itself."""
+
+from dataclasses import dataclass
+
+from dra_gpu_driver.lab.cluster import Cluster
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.prepare.grants import CONTAINER_GRANT_DIR
+
+_SCRIPT = f"""
+nvidia-smi --query-gpu=uuid --format=csv,noheader | grep ^GPU- | sed 's/^/gpu /'
+for node in /dev/nvidia[0-9]*; do [ -e $node ] && echo node $node; done
+for grant in {CONTAINER_GRANT_DIR}/*; do [ -e $grant ] && echo grant id=${{grant##*/}} $(cat $grant); done
+env | grep ^GPU_GRANT_ | sed 's/^/env /'
+"""
+
+
+@dataclass(frozen=True)
+class ContainerView:
+    pod: str
+    container: str
+    gpus: list[str]
+    """The UUIDs that nvidia-smi lists."""
+    nodes: list[str]
+    grants: list[dict[str, str]]
+    env: dict[str, str]
+
+
+def observe_pods(cluster: Cluster, namespace: str, count: int) -> list[ContainerView]:
+    """Wait until the namespace has `count` pods, all running, and look into each of their containers."""
+
+    def running_pods() -> list[Json] | None:
+        pods: list[Json] = cluster.get("pods", f"--namespace={namespace}")["items"]
+        return (
+            pods if len(pods) == count and all(pod["status"]["phase"] == "Running" for pod in pods) else None
+        )
+
+    return [
+        observe(cluster, namespace, pod["metadata"]["name"], container["name"])
+        for pod in wait_for(f"{count} running pods in {namespace}", running_pods)
+        for container in pod["spec"]["containers"]
+    ]
+
+
+def observe(cluster: Cluster, namespace: str, pod: str, container: str) -> ContainerView:
+    output = cluster.kubectl(
+        "exec", f"--namespace={namespace}", pod, "-c", container, "--", "sh", "-c", _SCRIPT
+    )
+
+    def lines(kind: str) -> list[str]:
+        return [line.removeprefix(f"{kind} ") for line in output.splitlines() if line.startswith(f"{kind} ")]
+
+    return ContainerView(
+        pod,
+        container,
+        gpus=lines("gpu"),
+        nodes=lines("node"),
+        grants=[dict(field.split("=", 1) for field in line.split()) for line in lines("grant")],
+        env=dict(line.split("=", 1) for line in lines("env")),
+    )

@@ -1,0 +1,147 @@
+"""Installs the cluster's programs into the user's cache, with no privileges."""
+
+import asyncio
+import fcntl
+import hashlib
+import platform
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+from dra_gpu_driver.lab.commands import capture, require
+from dra_gpu_driver.lab.places import NODE_TOOLS, cache_dir
+from dra_gpu_driver.model.errors import DriverError
+
+KUBERNETES_VERSION = "1.34.3"
+_CONDA_PACKAGES = (
+    *(f"kubernetes-{part}=={KUBERNETES_VERSION}" for part in ("server", "node", "client")),
+    *("kubernetes-helm=3", "etcd", "runc", "cni-plugins"),
+)
+# conda-forge has neither. Debian 13's containerd is new enough for CDI, and runs on Debian 12 as well.
+_DEBIAN_RELEASE = "trixie"
+_DEBIAN_PACKAGES = ("containerd", "busybox-static")
+_DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+_PROGRAMS_FROM_DEBIAN = ("containerd", "containerd-shim-runc-v2", "ctr", "busybox")
+
+
+def ensure_tools() -> Path:
+    """The directory that holds them. An install that was interrupted is started afresh."""
+    wanted = repr((_CONDA_PACKAGES, _DEBIAN_RELEASE, _DEBIAN_PACKAGES))
+    tools = cache_dir() / f"tools-{hashlib.sha256(wanted.encode()).hexdigest()[:8]}"
+    tools.parent.mkdir(parents=True, exist_ok=True)
+    with tools.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (tools / "complete").exists():
+            shutil.rmtree(tools, ignore_errors=True)
+            tools.mkdir()
+            _install(tools)
+            (tools / "complete").touch()
+    return tools
+
+
+def _install(tools: Path) -> None:
+    columns = (SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    console.print(f"Installing the lab's programs into {tools}, once.", markup=False, soft_wrap=True)
+    with Progress(*columns, console=console) as progress, tempfile.TemporaryDirectory(dir=tools) as scratch:
+        runtime = progress.add_task("containerd", total=None)
+        if mirror := _debian_mirror():
+            _unpack_debian_packages(mirror, tools / "debian", Path(scratch))
+        else:
+            _copy_machines_own_programs(tools / "debian/usr/bin")
+        progress.update(runtime, total=1, completed=1)
+
+        kubernetes = progress.add_task(f"Kubernetes {KUBERNETES_VERSION}", total=None)
+
+        def advance(total: int) -> None:
+            progress.update(kubernetes, total=total, advance=1)
+
+        asyncio.run(_install_conda_packages(tools / "conda", Path(scratch), advance))
+    # When root starts the lab, other ids run these.
+    capture(["chmod", "-R", "a+rX", str(tools)])
+
+
+async def _install_conda_packages(prefix: Path, scratch: Path, advance: Callable[[int], None]) -> None:
+    import rattler
+
+    try:
+        records = await rattler.solve(
+            ["conda-forge"],
+            _CONDA_PACKAGES,
+            gateway=rattler.Gateway(cache_dir=scratch / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        reporter: Any = SimpleNamespace(on_link_complete=lambda _: advance(len(records)))
+        await rattler.install(
+            records,
+            prefix,
+            scratch / "packages",
+            alternative_target_prefix=NODE_TOOLS / prefix.name,  # where runc will look for its libraries
+            show_progress=False,
+            reporter=reporter,
+        )
+    except Exception as error:  # rattler's errors have no common base
+        raise DriverError(
+            f"cannot install Kubernetes from conda-forge: {error}\nCheck the network and the disk."
+        ) from error
+
+
+def _debian_mirror() -> str | None:
+    """The one that this machine is set up to use."""
+    system = platform.freedesktop_os_release()
+    if system["ID"] != "debian":
+        return None
+    fields = "$(RELEASE) $(COMPONENT) $(REPO_URI)"
+    sources = capture(["apt-get", "indextargets", "--no-release-info", "--format", fields]).splitlines()
+    # Other vendors name their suites after Debian's release too, but have no -updates.
+    for suite in ("{}-updates", "{}"):
+        for source in sources:
+            if source.startswith(f"{suite.format(system.get('VERSION_CODENAME'))} main "):
+                return source.split()[2]
+    return None
+
+
+def _unpack_debian_packages(mirror: str, target: Path, scratch: Path) -> None:
+    """With an apt state of its own, so that the machine's packages and lists are left alone."""
+    for directory in ("lists/partial", "cache"):
+        (scratch / directory).mkdir(parents=True)
+    (scratch / "sources").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {_DEBIAN_RELEASE} main\n")
+    (scratch / "apt.conf").write_text("#clear APT::Update;\n")  # hooks that would tidy the machine's cache
+    settings = {
+        "Dir::Etc::SourceList": scratch / "sources",
+        "Dir::Etc::SourceParts": "/dev/null",
+        "Dir::State::Lists": scratch / "lists",
+        "Dir::State::Status": "/dev/null",
+        "Dir::Cache": scratch / "cache",
+        "Acquire::Languages": "none",
+        "APT::Sandbox::User": "root",
+    }
+    apt = [
+        "apt-get",
+        "-qq",
+        f"-c{scratch}/apt.conf",
+        *(f"-o{key}={value}" for key, value in settings.items()),
+    ]
+    capture([*apt, "update", "--error-on=any"])
+    capture([*apt, "download", *(f"{name}/{_DEBIAN_RELEASE}" for name in _DEBIAN_PACKAGES)], cwd=scratch)
+    for package in scratch.glob("*.deb"):
+        capture(["dpkg-deb", "--extract", str(package), str(target)])
+
+
+def _copy_machines_own_programs(target: Path) -> None:
+    target.mkdir(parents=True)
+    for name in _PROGRAMS_FROM_DEBIAN:
+        shutil.copy(
+            require(name, "busybox" if name == "busybox" else "containerd (1.7.2 or newer)"), target / name
+        )
+    # It prints: containerd MODULE [v]VERSION REVISION
+    version = capture([str(target / "containerd"), "--version"]).split()[2].lstrip("v")
+    if [int(number) for number in re.findall(r"[0-9]+", version)[:3]] < [1, 7, 2]:
+        raise DriverError(f"containerd {version} cannot give pods CDI devices. Install 1.7.2 or newer.")
