@@ -19,21 +19,20 @@ def load_config_file(context: click.Context, own_option: click.Parameter, path: 
     defaults: dict[str, str] = {}
     for key, value in _entries(path):
         place = f"{path}, line {key.start_mark.line + 1}"
-        option = options.get(str(key.value))
+        name = key.value[:60] if isinstance(key, yaml.ScalarNode) else ""
+        option = options.get(name)
         if option is None or option.name is None:
-            close = difflib.get_close_matches(str(key.value), options, n=1)
+            close = difflib.get_close_matches(name, options, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(options)}."
-            raise click.BadParameter(f"{place}: there is no setting {str(key.value)[:60]!r}. {hint}")
+            raise click.BadParameter(f"{place}: there is no setting {name!r}. {hint}")
         if option.name in defaults:
-            raise click.BadParameter(f"{place}: {key.value} is set twice. Remove one.")
+            raise click.BadParameter(f"{place}: {name} is set twice. Remove one.")
         if not isinstance(value, yaml.ScalarNode) or value.tag == _NULL:
-            raise click.BadParameter(
-                f"{place}: {key.value} needs one plain value. Give one, or remove the line."
-            )
+            raise click.BadParameter(f"{place}: {name} needs one plain value. Give one, or remove the line.")
         try:
             option.type.convert(value.value, option, context)
         except click.BadParameter as error:
-            raise click.BadParameter(f"{place}: {key.value}: {error.message}") from None
+            raise click.BadParameter(f"{place}: {name}: {error.message}") from None
         # The text as written, as for a flag: to YAML, `off` would be a boolean and `010` would be 8.
         defaults[option.name] = value.value
     context.default_map = defaults

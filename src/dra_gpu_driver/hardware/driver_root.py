@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
@@ -92,15 +93,16 @@ class DriverRoot:
 
 
 def _soname_if_64_bit(library: Path) -> str | None:
-    with library.open("rb") as file:
-        elf = ELFFile(file)
-        if elf.elfclass != 64:
-            return None
-        for segment in elf.iter_segments():
-            if isinstance(segment, DynamicSegment):
-                for tag in segment.iter_tags("DT_SONAME"):
-                    return str(tag.soname)  # type: ignore[attr-defined]
-    return library.name
+    try:
+        with library.open("rb") as file:
+            elf = ELFFile(file)
+            if elf.elfclass != 64:
+                return None
+            segments = (segment for segment in elf.iter_segments() if isinstance(segment, DynamicSegment))
+            tags = (tag for segment in segments for tag in segment.iter_tags("DT_SONAME"))
+            return next((tag.soname for tag in tags), library.name)  # type: ignore[attr-defined]
+    except ELFError as error:
+        raise DriverError(f"{library} is damaged: {error}. Install the driver again.") from error
 
 
 def _resolve_inside(root: Path, path: Path) -> Path:

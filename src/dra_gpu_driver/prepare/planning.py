@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Mapping
 
 from dra_gpu_driver.model.claims import Claim, Result
@@ -90,14 +89,14 @@ def _entitlement(result: Result, gpu: Gpu) -> tuple[Access, int | None, int | No
         return Access.ADMIN, None, None
     if not result.on_shareable_device:
         return Access.WHOLE, None, None
-    memory_bytes, compute_percent, slots = (
-        math.floor(result.consumed.get(name, 0)) for name in (MEMORY, COMPUTE, SLOTS)
-    )
-    if memory_bytes <= 0 or slots <= 0 or not 0 <= compute_percent <= FULL_COMPUTE_PERCENT:
+    memory, compute, slots = (result.consumed.get(name, 0) for name in (MEMORY, COMPUTE, SLOTS))
+    memory_bytes, compute_percent = int(memory), int(compute)
+    is_percentage = compute == compute_percent and 0 <= compute_percent <= FULL_COMPUTE_PERCENT
+    if memory_bytes <= 0 or slots <= 0 or not is_percentage:
         raise ClaimError(
             Reason.BAD_SHARE,
-            f"request {result.request} got memory {memory_bytes}, slots {slots} and compute "
-            f"{compute_percent}. A share needs some memory, a slot, and compute from 0 to 100: ask for, "
+            f"request {result.request} got memory {memory}, slots {slots} and compute "
+            f"{compute}. A share needs some memory, a slot, and compute from 0 to 100: ask for, "
             "say, `memory: 4Gi` and leave slots out. Only admin access may ask for nothing.",
         )
     if memory_bytes >= gpu.memory_bytes and compute_percent in (0, FULL_COMPUTE_PERCENT):

@@ -7,10 +7,11 @@ from cel_expr_python import cel
 
 from dra_gpu_driver.model.devices import Attribute, Device, Version
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.selectors.library import declarations, quantity_value, semver_value
+from dra_gpu_driver.selectors.library import kubernetes_library, quantity_value, semver_value
 
 _EXTENSIONS = ("bindings", "optional", "strings", "lists", "sets", "two-var-comprehensions")
-_QUOTED_DOMAIN = re.compile(r"""(?<=["'])[-.\w]+(?=["'])""")
+_MISSING_KEY = re.compile(r'NOT_FOUND: Key not found in map : "(.*)"')
+_MAX_UNKNOWN_DOMAINS = 32
 
 
 class Matcher:
@@ -21,7 +22,7 @@ class Matcher:
         self._environment = cel.NewEnv(
             config=cel.NewEnvConfigFromYaml(f"extensions: {[{'name': name} for name in _EXTENSIONS]}"),
             variables={"device": cel.Type.Map(cel.Type.STRING, cel.Type.DYN)},
-            functions=declarations(),
+            extensions=[kubernetes_library()],
         )
         self._programs = {expression: self._compile(expression) for expression in expressions}
 
@@ -37,26 +38,31 @@ class Matcher:
             raise _unusable(expression, error) from error
 
     def _holds(self, expression: str, device: Device) -> bool:
-        attributes = {name: _cel_value(value) for name, value in device.attributes.items()}
-        capacity = {name: quantity_value(amount) for name, amount in device.capacity.items()}
+        attributes = self._by_domain({name: _cel_value(value) for name, value in device.attributes.items()})
+        capacity = self._by_domain({name: quantity_value(amount) for name, amount in device.capacity.items()})
         variable = {
             "driver": self._driver,
             "allowMultipleAllocations": device.shareable,
-            "attributes": self._by_domain(attributes, expression),
-            "capacity": self._by_domain(capacity, expression),
+            "attributes": attributes,
+            "capacity": capacity,
         }
-        try:
-            outcome = self._programs[expression].eval(data={"device": variable}).value()
-        except RuntimeError as error:
-            raise _unusable(expression, error) from error
-        if not isinstance(outcome, bool):
-            raise _unusable(expression, outcome)
-        return outcome
+        for _ in range(_MAX_UNKNOWN_DOMAINS):
+            try:
+                outcome = self._programs[expression].eval(data={"device": variable}).value()
+            except RuntimeError as error:
+                raise _unusable(expression, error) from error
+            if isinstance(outcome, bool):
+                return outcome
+            # Kubernetes gives an empty map for an unknown domain. This runtime's maps have no defaults,
+            # so a domain is added once the expression has asked for it.
+            if not (missing := _MISSING_KEY.match(str(outcome))):
+                break
+            attributes.setdefault(missing[1], {})
+            capacity.setdefault(missing[1], {})
+        raise _unusable(expression, outcome)
 
-    def _by_domain(self, values: Mapping[str, object], expression: str) -> dict[str, dict[str, object]]:
-        # Kubernetes gives an empty map for an unknown domain. This runtime's maps have no defaults, so any
-        # text in the expression that could be a domain gets an entry.
-        domains: dict[str, dict[str, object]] = {text: {} for text in _QUOTED_DOMAIN.findall(expression)}
+    def _by_domain(self, values: Mapping[str, object]) -> dict[str, dict[str, object]]:
+        domains: dict[str, dict[str, object]] = {}
         for qualified_name, value in values.items():
             domain, _, name = qualified_name.rpartition("/")
             domains.setdefault(domain or self._driver, {})[name] = value
