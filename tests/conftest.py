@@ -1,0 +1,57 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
+
+pytest.register_assert_rewrite("support")
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # the tests' children only exec
+
+from support.plugin import Plugin  # noqa: E402
+from support.space import new_space, plugin_pod, published_gpus  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+LAB_GPUS = "a10x2,t4,h100"
+
+
+def checked_lab(spec):
+    with temporary_lab(spec) as cluster:
+        yield cluster
+        assert "panic" not in (cluster.directory.logs / "kube-scheduler.log").read_text()
+        assert plugin_pod(cluster)["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+@pytest.fixture(scope="session")
+def lab():
+    yield from checked_lab(LabSpec(LAB_GPUS))
+
+
+@pytest.fixture(scope="module")
+def stock_lab():
+    yield from checked_lab(LabSpec(LAB_GPUS, stock=True))
+
+
+@pytest.fixture
+def space(lab):
+    with new_space(lab) as created:
+        yield created
+
+
+@pytest.fixture
+def uuids(lab):
+    """Of the lab's GPUs, by minor: two A10s, a T4 and an H100."""
+    return [gpu["attributes"]["uuid"]["string"] for gpu in published_gpus(lab)]
+
+
+@pytest.fixture
+def plugin(space):
+    # pytest's own temporary paths are too long for Unix sockets.
+    with tempfile.TemporaryDirectory(prefix="dra-") as directory:
+        created = Plugin(space, Path(directory))
+        yield created
+        created.stop()

@@ -1,0 +1,70 @@
+"""The package works outside the checkout, compiled parts, chart and examples included."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.examples import REPOSITORY
+
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, cwd):
+    return subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository with what the working tree would commit."""
+    source = tmp_path / "source"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=REPOSITORY).splitlines():
+        if (REPOSITORY / name).exists():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, source / name)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        run("git", *arguments, cwd=source)
+    return source
+
+
+def install(requirement, source):
+    home = source.parent
+    run(UV, "venv", "-q", f"--python={sys.executable}", "venv", cwd=home)
+    run(
+        UV,
+        "pip",
+        "install",
+        "-q",
+        "--python=venv",
+        f"--constraint={source}/constraints.txt",
+        requirement,
+        cwd=home,
+    )
+    shutil.rmtree(source)
+    return home / "venv/bin/dra-gpu-driver"
+
+
+def test_a_wheel_built_from_the_source_archive_runs_the_demo(source, tmp_path):
+    run(UV, "build", "-q", cwd=source)
+    command = install(next(source.glob("dist/*.whl")), source)
+
+    report = json.loads(run(command, "demo", "-o", "json", cwd=tmp_path))
+
+    assert {scene: [len(view["gpus"]) for view in views] for scene, views in report.items()} == {
+        "share": [1, 1],
+        "count": [2],
+        "all": [4],
+        "admin": [4],
+    }
+
+
+def test_an_install_from_a_git_url_has_the_compiled_parts(source, tmp_path):
+    command = install(f"git+{source.as_uri()}", source)
+
+    run(command, "simulate", "--gpus=t4", "root", cwd=tmp_path)
+
+    assert "Tesla T4" in run(tmp_path / "root/usr/bin/nvidia-smi", "-L", cwd=tmp_path)

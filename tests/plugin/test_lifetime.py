@@ -1,0 +1,91 @@
+"""Starting, registering and stopping."""
+
+import subprocess
+from urllib.parse import quote
+
+import pytest
+
+from dra_gpu_driver._built.dra.registration_pb2 import InfoRequest, PluginInfo
+from dra_gpu_driver.lab.commands import wait_for
+
+from support.manifests import DRIVER
+from support.plugin import call
+from support.space import PLUGIN
+
+
+def fails(command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode != 0
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_get_info_answers_either_authority_that_kubelets_send(plugin):
+    socket = plugin.start().registration_socket
+    expected = PluginInfo(
+        type="DRAPlugin", name=DRIVER, endpoint=str(plugin.dra_socket), supported_versions=["v1.DRAPlugin"]
+    )
+
+    for authority in ("localhost", quote(str(socket), safe="")):
+        reply = call(socket, "/pluginregistration.Registration/GetInfo", InfoRequest(), authority)
+        assert PluginInfo.FromString(reply) == expected
+
+
+def test_publishing_waits_for_the_kubelets_registration(lab):
+    log = lab.kubectl("logs", "--tail=-1", *PLUGIN)
+
+    assert log.index("registered with the kubelet") < log.index("published 4 GPUs")
+
+
+def test_it_publishes_without_a_kubelet_but_is_not_ready(plugin):
+    plugin.start(register=False)
+
+    wait_for("the slice", plugin.slices)
+    plugin.notify(plugin_registered=False, error="no such version")
+
+    assert plugin.page("/readyz")[0] == 503
+    assert "no such version" in plugin.log()
+
+
+def test_sigterm_removes_the_sockets_and_keeps_the_slices(plugin):
+    plugin.start_and_publish()
+
+    assert plugin.stop() == 0
+    assert (plugin.dra_socket.exists(), plugin.registration_socket.exists()) == (False, False)
+    assert len(plugin.slices()) == 1
+
+
+def test_it_starts_over_the_sockets_of_a_killed_plugin(plugin):
+    plugin.start().process.kill()
+    plugin.process.wait()
+    assert plugin.dra_socket.exists()
+
+    assert plugin.start_and_publish().page("/healthz") == (200, "ok\n")
+
+
+def test_a_deleted_socket_fails_liveness(plugin):
+    plugin.start().registration_socket.unlink()
+
+    assert plugin.page("/healthz") == (503, f"{plugin.registration_socket} is gone\n")
+
+
+def test_a_second_plugin_is_refused_and_the_first_goes_on(plugin):
+    plugin.start()
+
+    assert "another plugin is using" in fails(plugin.command())
+    assert plugin.page("/healthz")[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--kubelet-dir={directory}/" + "x" * 100, "too long for a Unix socket"),
+        ("--kubeconfig={directory}/driver/simulated-gpus.txt", "Name a working file with --kubeconfig"),
+        ("--http-address=127.0.0.1:{taken}", "Choose another --http-address"),
+    ],
+)
+def test_a_start_that_cannot_work_names_the_fix(plugin, flag, cause):
+    taken = plugin.kubeconfig.read_text().partition("127.0.0.1:")[2].partition('"')[0]
+
+    assert cause in fails(plugin.command(flag.format(directory=plugin.directory, taken=taken)))
+    assert not plugin.registration_socket.exists()

@@ -1,0 +1,38 @@
+from dra_gpu_driver.lab.commands import wait_for
+
+from support.manifests import claim, container, pod, request, workload
+from support.space import PLUGIN, claim_files, on_node, plugin_page, published_gpus, slices
+
+
+def kill_on_node(lab, program):
+    on_node(
+        lab, f'for p in /proc/[0-9]*; do [ "$(cat $p/comm)" = {program} ] && kill ${{p#/proc/}}; done; true'
+    )
+
+
+def test_slices_return_after_a_restarted_kubelet_wipes_them(space, lab):
+    before = space.run(*workload("before", request(memory="1Gi")))
+    (old,) = slices(lab)
+
+    kill_on_node(lab, "kubelet")
+
+    wait_for(
+        "a new slice", lambda: [s for s in slices(lab) if s["metadata"]["uid"] != old["metadata"]["uid"]]
+    )
+    wait_for("a new registration", lambda: lab.kubectl("logs", "--tail=-1", *PLUGIN).count("registered") > 1)
+    assert published_gpus(lab) == old["spec"]["devices"][32:]
+    assert space.run(*workload("after", request(memory="1Gi"))).gpus == before.gpus
+    assert space.view("before") == before
+
+
+def test_a_new_plugin_pod_takes_over_prepared_claims(space, lab):
+    space.create(claim("c", request(memory="1Gi")), pod("old", container("main", "c")))
+    old = space.view("old")
+    files, published = claim_files(lab), slices(lab)
+
+    lab.kubectl("delete", "pods", *PLUGIN)
+    wait_for("the new plugin", lambda: plugin_page(lab, "/readyz"))
+
+    space.create(pod("new", container("main", "c")))
+    assert space.view("new").grants == old.grants
+    assert (claim_files(lab), slices(lab)) == (files, published)

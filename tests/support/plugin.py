@@ -1,0 +1,158 @@
+"""The `plugin` command on a made-up node of a lab, with the test in the kubelet's place."""
+
+import json
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+import uuid
+
+import grpc
+
+from dra_gpu_driver._built.dra import plugin_pb2 as wire
+from dra_gpu_driver._built.dra import registration_pb2
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.simulator.driver_root import assemble, write_driver_root
+from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
+
+from support import manifests
+from support.manifests import DRIVER
+from support.space import metric, slices
+
+COMMAND = [sys.executable, "-m", "dra_gpu_driver"]
+DRA_SERVICE = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Plugin:
+    def __init__(self, space, directory):
+        self.space = space
+        self.node = space.name
+        self.directory = directory
+        self.driver_root = directory / "driver"
+        self.cdi_dir = directory / "cdi"
+        self.claims_dir = directory / f"plugins/{DRIVER}/claims"
+        self.dra_socket = directory / f"plugins/{DRIVER}/dra.sock"
+        self.registration_socket = directory / f"plugins_registry/{DRIVER}-reg.sock"
+        self.kubeconfig = space.cluster.directory.kubeconfig
+        self.port = free_port()
+        self.process = None
+        self.create_node()
+        self.install("a10x2")
+
+    def create_node(self):
+        status = {"allocatable": {"pods": "110"}, "capacity": {"pods": "110"}}
+        metadata = {"name": self.node, "labels": {"kubernetes.io/hostname": self.node}}
+        self.space.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status})
+
+    def install(self, gpus):
+        self.gpus = assemble(parse_gpu_list(gpus), seed="test") if isinstance(gpus, str) else gpus
+        write_driver_root(self.driver_root, self.gpus)
+
+    def command(self, *flags):
+        return [
+            *COMMAND,
+            "plugin",
+            f"--node-name={self.node}",
+            f"--kubeconfig={self.kubeconfig}",
+            f"--kubelet-dir={self.directory}",
+            f"--cdi-dir={self.cdi_dir}",
+            f"--driver-root={self.driver_root}",
+            f"--sysfs-root={self.driver_root}/sys",
+            f"--http-address=127.0.0.1:{self.port}",
+            *flags,
+        ]
+
+    def start(self, *flags, register=True):
+        self.stop()
+        with (self.directory / "log").open("w") as log:
+            self.process = subprocess.Popen(self.command(*flags), stderr=log)
+        wait_for("the plugin to start", lambda: self.process.poll() is not None or self.page("/healthz")[0])
+        assert self.process.poll() is None, self.log()
+        if register:
+            self.notify(plugin_registered=True)
+        return self
+
+    def start_and_publish(self, *flags):
+        return self.start(*flags).wait_until_ready()
+
+    def wait_until_ready(self):
+        wait_for("the plugin to be ready", lambda: self.page("/readyz")[0] == 200, 30)
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.terminate()
+            return self.process.wait(30)
+        return None
+
+    def log(self):
+        return (self.directory / "log").read_text()
+
+    def page(self, path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(f"http://127.0.0.1:{self.port}{path}") as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None, ""
+
+    def metric(self, series):
+        return metric(self.page("/metrics")[1], series)
+
+    def slices(self):
+        return slices(self.space.cluster, self.node)
+
+    def files(self):
+        return sorted(path for root in (self.cdi_dir, self.claims_dir) for path in root.rglob("*"))
+
+    def spec(self, claim):
+        return json.loads((self.cdi_dir / f"{DRIVER}-claim_{claim.uid}.json").read_text())
+
+    def share(self, gpu=0, request="gpu", memory="1Gi"):
+        device = self.gpus[gpu].uuid.lower()
+        consumed = {"memory": memory, "compute": 0, "slots": 1}
+        return manifests.result(device, self.node, request, share_id=str(uuid.uuid4()), **consumed)
+
+    def claim(self, name, *results, requests=None, config=()):
+        """Create a claim and allocate it as a scheduler could, or as none would."""
+        self.space.create(manifests.claim(name, *(requests or [manifests.request()])))
+        if results:
+            self.allocate(name, *results, config=config)
+        uid = self.space.get(f"resourceclaim/{name}")["metadata"]["uid"]
+        return wire.Claim(namespace=self.space.name, name=name, uid=uid)
+
+    def allocate(self, name, *results, config=()):
+        allocation = {"devices": {"results": results, "config": config}} if results else None
+        patch = json.dumps({"status": {"allocation": allocation}})
+        self.space.kubectl(
+            "patch", f"resourceclaim/{name}", "--subresource=status", "--type=merge", "-p", patch
+        )
+
+    def prepare(self, *claims, timeout=45):
+        request = wire.NodePrepareResourcesRequest(claims=claims)
+        reply = call(self.dra_socket, f"{DRA_SERVICE}/NodePrepareResources", request, timeout=timeout)
+        return dict(wire.NodePrepareResourcesResponse.FromString(reply).claims)
+
+    def unprepare(self, *claims):
+        request = wire.NodeUnprepareResourcesRequest(claims=claims)
+        reply = call(self.dra_socket, f"{DRA_SERVICE}/NodeUnprepareResources", request)
+        replies = wire.NodeUnprepareResourcesResponse.FromString(reply).claims
+        return {uid: each.error for uid, each in replies.items()}
+
+    def notify(self, **status):
+        method = "/pluginregistration.Registration/NotifyRegistrationStatus"
+        call(self.registration_socket, method, registration_pb2.RegistrationStatus(**status))
+
+
+def call(path, method, request, authority="localhost", timeout=45):
+    options = [("grpc.default_authority", authority), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(f"unix:{path}", options=options) as channel:
+        return channel.unary_unary(method)(request.SerializeToString(), timeout=timeout)

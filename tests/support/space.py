@@ -1,0 +1,112 @@
+"""A test's own namespace in a lab."""
+
+import json
+import uuid
+from contextlib import contextmanager
+
+from dra_gpu_driver.lab.commands import capture, wait_for
+from dra_gpu_driver.lab.observe import observe
+
+from support.manifests import DRIVER
+
+CLAIMS_DIR = f"/var/lib/kubelet/plugins/{DRIVER}/claims"
+PLUGIN = ("--namespace=kube-system", "--selector=app.kubernetes.io/component=plugin")
+
+
+def on_node(cluster, script):
+    return capture(cluster.on_node(["sh", "-c", script]))
+
+
+def claim_files(cluster):
+    return on_node(cluster, f"find /run/cdi {CLAIMS_DIR} -mindepth 1 2>/dev/null; true").split()
+
+
+def slices(cluster, node="lab"):
+    return cluster.get("resourceslices", f"--field-selector=spec.nodeName={node},spec.driver={DRIVER}")[
+        "items"
+    ]
+
+
+def published_gpus(cluster, node="lab"):
+    devices = [device for item in slices(cluster, node) for device in item["spec"]["devices"]]
+    return [device for device in devices if device["attributes"]["type"] == {"string": "gpu"}]
+
+
+def plugin_pod(cluster):
+    (pod,) = cluster.get("pods", *PLUGIN)["items"]
+    return pod
+
+
+def plugin_page(cluster, path):
+    name = plugin_pod(cluster)["metadata"]["name"]
+    return cluster.kubectl("get", f"--raw=/api/v1/namespaces/kube-system/pods/{name}:8080/proxy{path}")
+
+
+def metric(page, series):
+    (line,) = (line for line in page.splitlines() if line.startswith(f"{series} "))
+    return float(line.split()[-1])
+
+
+class Space:
+    def __init__(self, cluster, name):
+        self.cluster = cluster
+        self.name = name
+        self.cluster_scoped = []
+
+    def kubectl(self, *arguments, stdin=""):
+        return self.cluster.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
+
+    def get(self, *arguments):
+        return self.cluster.get(f"--namespace={self.name}", *arguments)
+
+    def create(self, *objects):
+        self.kubectl(
+            "create", "-f-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        )
+        self.cluster_scoped += [
+            f"{each['kind']}/{each['metadata']['name']}"
+            for each in objects
+            if each["kind"] in ("DeviceClass", "ResourceSlice", "Node")
+        ]
+
+    def view(self, pod, container="main"):
+        """What the container has, once its pod runs."""
+        self.kubectl("wait", "--for=condition=Ready", "--timeout=120s", f"pod/{pod}")
+        return observe(self.cluster, self.name, pod, container)
+
+    def run(self, claim, pod):
+        self.create(claim, pod)
+        return self.view(pod["metadata"]["name"])
+
+    def event(self, pod, reason):
+        selector = f"--field-selector=involvedObject.name={pod},reason={reason}"
+        return wait_for(f"a {reason} event", lambda: self.get("events", selector)["items"])[0]["message"]
+
+    def refusal(self, pod):
+        return self.event(pod, "FailedPrepareDynamicResources")
+
+    def results(self, claim):
+        def allocated():
+            return self.get(f"resourceclaim/{claim}").get("status", {}).get("allocation")
+
+        return wait_for(f"the allocation of {claim}", allocated)["devices"]["results"]
+
+
+@contextmanager
+def new_space(cluster):
+    """At the end, everything is deleted, and the node must be left without a file of any claim."""
+    space = Space(cluster, f"test-{uuid.uuid4().hex[:8]}")
+    metadata = {"name": space.name, "labels": {"resource.kubernetes.io/admin-access": "true"}}
+    space.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    wait_for("the service account", lambda: space.get("serviceaccount/default"))
+    yield space
+    # A made-up node has no kubelet to confirm that its pods have ended.
+    space.kubectl("delete", "pods", "--force", "--field-selector=spec.nodeName!=lab")
+    # Pods first: 1.34 never releases an extended resource's claim that is deleted before its pod.
+    for kind in ("pods", "resourceclaims"):
+        space.kubectl("delete", kind, "--all", "--wait=false")
+        wait_for(f"the {kind} to go", lambda kind=kind: not space.get(kind)["items"])
+    space.kubectl(
+        "delete", "--wait=false", "--ignore-not-found", f"namespace/{space.name}", *space.cluster_scoped
+    )
+    assert claim_files(cluster) == []

@@ -1,0 +1,114 @@
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dra_gpu_driver.hardware.driver_root import DriverRoot
+from dra_gpu_driver.hardware.sysfs import topology_attributes
+from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.model.inventory import HostFile
+
+VERSION = "580.95.05"
+MULTIARCH = f"usr/lib/{platform.machine()}-linux-gnu"
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+
+
+def install(root, libraries, programs="usr/bin"):
+    for directory in (libraries, programs):
+        (root / directory).mkdir(parents=True)
+    for stem in ("libcuda", "libnvidia-ml"):
+        shutil.copy(BUILT / f"simulator/{stem}.so.1", root / libraries / f"{stem}.so.{VERSION}")
+        link(root / libraries / f"{stem}.so.1", f"{stem}.so.{VERSION}")
+    (root / programs / "nvidia-smi").touch()
+
+
+@pytest.fixture
+def host(tmp_path):
+    link(tmp_path / "dev/nvidia-uvm", "/dev/zero")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("root", "libraries", "programs"),
+    [
+        ("", MULTIARCH, "usr/bin"),
+        ("", "usr/lib64", "usr/bin"),
+        ("", "usr/local/glibc/usr/lib", "usr/local/bin"),
+        ("run/nvidia/driver", MULTIARCH, "usr/bin"),
+        ("home/kubernetes/bin/nvidia", "lib64", "bin"),
+    ],
+)
+def test_files_are_named_by_their_host_paths_and_sonames(host, root, libraries, programs):
+    install(host / root, libraries, programs)
+
+    files = DriverRoot(Path("/", root), host).files(VERSION)
+
+    assert files.libraries == tuple(
+        HostFile(str(Path("/", root, libraries, f"{stem}.so.{VERSION}")), f"{stem}.so.1")
+        for stem in ("libcuda", "libnvidia-ml")
+    )
+    assert files.programs == (HostFile(str(Path("/", root, programs, "nvidia-smi")), "nvidia-smi"),)
+    assert [(node.path, node.major, node.minor) for node in files.control_nodes] == [
+        ("/dev/nvidiactl", 195, 255),
+        ("/dev/nvidia-uvm", 1, 5),
+    ]
+
+
+def test_absolute_links_stay_inside_their_root(host):
+    root = host / "run/driver"
+    install(root, f"{MULTIARCH}/nvidia/current")
+    link(root / MULTIARCH / "libnvidia-ml.so.1", "/etc/alternatives/nvml")
+    link(root / "etc/alternatives/nvml", f"../../../../{MULTIARCH}/nvidia/current/libnvidia-ml.so.1")
+    link(host / "var/run", "/run")
+
+    driver = DriverRoot(Path("/var/run/driver"), host)
+
+    assert driver.nvml_library() == root / MULTIARCH / f"nvidia/current/libnvidia-ml.so.{VERSION}"
+    assert driver.files(VERSION).libraries[0].host_path.startswith(f"/run/driver/{MULTIARCH}/nvidia/current/")
+
+
+def test_libraries_of_another_version_are_not_used(host):
+    install(host, "usr/lib64")
+
+    with pytest.raises(DriverError, match=r"no libcuda\.so\.1 of the running driver, 590\.1"):
+        DriverRoot(Path("/"), host).files("590.1")
+
+
+def test_a_damaged_library_is_named(host):
+    install(host, "usr/lib64")
+    (host / f"usr/lib64/libnvcuvid.so.{VERSION}").write_text("half a file")
+
+    with pytest.raises(DriverError, match=r"libnvcuvid.*Install the driver again"):
+        DriverRoot(Path("/"), host).files(VERSION)
+
+
+def test_without_uvm_the_fix_is_named(tmp_path):
+    install(tmp_path, "usr/lib64")
+
+    with pytest.raises(DriverError, match="nvidia-modprobe -u -c=0"):
+        DriverRoot(Path("/"), tmp_path).files(VERSION)
+
+
+@pytest.mark.parametrize(
+    ("parent", "root"),
+    [
+        ("pci0000:64/0000:64:01.0", {"resource.kubernetes.io/pcieRoot": "pci0000:64"}),
+        ("LNXSYSTM:00/VMBUS:01", {}),
+    ],
+)
+def test_topology_that_sysfs_does_not_know_is_left_out(tmp_path, parent, root):
+    device = tmp_path / "devices" / parent / "0000:65:00.0"
+    device.mkdir(parents=True)
+    (device / "numa_node").write_text("-1\n")
+    link(tmp_path / "bus/pci/devices" / device.name, device)
+
+    assert topology_attributes(tmp_path, device.name) == {
+        "resource.kubernetes.io/pciBusID": device.name,
+        **root,
+    }
