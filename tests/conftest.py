@@ -33,7 +33,12 @@ def lab():
 
 @pytest.fixture(scope="module")
 def stock_lab():
-    yield from checked_lab(LabSpec(LAB_GPUS, stock=True))
+    yield from checked_lab(LabSpec(LAB_GPUS, gates=()))
+
+
+@pytest.fixture(scope="module")
+def sharing_only_lab():
+    yield from checked_lab(LabSpec(LAB_GPUS, gates=["DRAConsumableCapacity"]))
 
 
 @pytest.fixture

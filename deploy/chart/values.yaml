@@ -1,7 +1,7 @@
 image:
   # Build deploy/Containerfile, push it to your registry, and name it here.
   repository: localhost/dra-gpu-driver
-  # Empty for the chart's appVersion.
+  # Empty for the chart's appVersion. Quote a tag that is all digits.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []

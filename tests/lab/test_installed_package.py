@@ -68,3 +68,17 @@ def test_an_install_from_a_git_url_has_the_compiled_parts(source, tmp_path):
     run(command, "simulate", "--gpus=t4", "root", cwd=tmp_path)
 
     assert "Tesla T4" in run(tmp_path / "root/usr/bin/nvidia-smi", "-L", cwd=tmp_path)
+
+
+def test_the_plugin_needs_nothing_that_the_image_removes(tmp_path):
+    removed = (REPOSITORY / "deploy/Containerfile").read_text().partition("uninstall --yes")[2].split("\n")[0]
+    modules = [name.removeprefix("py-") for name in removed.split()]
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({modules}))
+import dra_gpu_driver.cli.main, dra_gpu_driver.node.daemon, dra_gpu_driver.selectors.matcher
+print("imported")
+"""
+
+    assert "rattler" in modules
+    assert run(sys.executable, "-c", program, cwd=tmp_path) == "imported\n"

@@ -44,7 +44,7 @@ def test_up_run_and_down(directory):
     )
     assert lab_command(directory, "run", "sh", "-c", "exit 7").returncode == 7
     assert lab_command(directory, "run", "--on-node", "uname", "-n").stdout == "lab\n"
-    assert "a lab is running" in lab_command(directory, "up").stderr
+    assert f"lab down '--lab-dir={directory.root}'" in lab_command(directory, "up").stderr
     processes = descendants(directory.node_pid())
     (kubelet,) = (process for process in processes if (process / "comm").read_text() == "kubelet\n")
     assert "0" not in (kubelet / "status").read_text().partition("Uid:")[2].split()[:4]

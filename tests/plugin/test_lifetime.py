@@ -89,3 +89,16 @@ def test_a_start_that_cannot_work_names_the_fix(plugin, flag, cause):
 
     assert cause in fails(plugin.command(flag.format(directory=plugin.directory, taken=taken)))
     assert not plugin.registration_socket.exists()
+
+
+@pytest.mark.parametrize("change", ["reinstalled", "library removed"])
+def test_it_ends_when_the_nvidia_driver_changes_so_that_a_restart_can_load_the_new_one(plugin, change):
+    plugin.start_and_publish()
+
+    if change == "reinstalled":
+        plugin.install("a10x2")
+    else:
+        next(plugin.driver_root.glob("usr/lib64/libcuda.so.5*")).unlink()
+
+    assert plugin.process.wait(30) == 1
+    assert "the NVIDIA driver has changed" in plugin.log()

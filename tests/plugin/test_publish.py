@@ -79,7 +79,7 @@ def test_a_wiped_or_edited_slice_is_restored_every_time(plugin):
 
     for damage in (["delete"], ["delete"], ["patch", "--type=json", "-p", drop_a_gpu], ["delete"]):
         plugin.space.kubectl(*damage, name, *(["--wait=false"] if damage == ["delete"] else []))
-        wait_for("the repair", lambda: len(gpu_names(plugin)) == 2, 20)
+        wait_for("the repair", lambda: len(gpu_names(plugin)) == 2, seconds=2)
 
     assert published_gpus(plugin.space.cluster, plugin.node) == original["spec"]["devices"][32:]
     assert writes(plugin) == 5
@@ -128,8 +128,16 @@ def test_lost_and_mig_gpus_are_left_out_and_the_others_keep_their_names(plugin):
     plugin.start_and_publish()
 
     assert gpu_names(plugin) == [plugin.gpus[minor].uuid.lower() for minor in (0, 3)]
-    assert "GPU 1 is not offered: GPU is lost" in plugin.log()
-    assert "GPU 2 is not offered: it is in MIG mode" in plugin.log()
+    events = plugin.space.cluster.kubectl("describe", "node", plugin.node)
+    assert "GPU 1 is not offered: GPU is lost. GPU 2 is not offered: it is in MIG mode" in events
+
+
+def test_a_node_whose_gpus_are_all_lost_is_not_ready(plugin):
+    plugin.install([replace(gpu, state=State.LOST) for gpu in plugin.gpus])
+
+    status, text = plugin.start().page("/readyz")
+
+    assert (status, text) == (503, "GPU 0 is not offered: GPU is lost. GPU 1 is not offered: GPU is lost.\n")
 
 
 @pytest.mark.parametrize("missing", [("usr", "sys", "dev"), ("sys", "dev")], ids=["no driver", "no card"])
@@ -155,6 +163,9 @@ def test_gpus_without_a_driver_are_reported_and_published_once_it_arrives(plugin
     wait_for(
         "an Event", lambda: "GPUsUnusable" in plugin.space.cluster.kubectl("describe", "node", plugin.node)
     )
+
+    claim = plugin.claim("c", plugin.share())
+    assert "no NVIDIA driver" in plugin.prepare(claim)[claim.uid].error
 
     (plugin.directory / "usr").rename(plugin.driver_root / "usr")
 

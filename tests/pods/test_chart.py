@@ -65,7 +65,9 @@ def test_values_reach_the_plugin_as_text(lab):
     assert "created" in lab.kubectl("create", "--dry-run=server", "-f-", stdin=json.dumps(daemon_set))
 
 
-@pytest.mark.parametrize("values", ["slots: 0", "driverroot: /x", "driverRoot: relative"])
+@pytest.mark.parametrize(
+    "values", ["slots: 0", "driverroot: /x", "driverRoot: relative", "image: {tag: 20260115}"]
+)
 def test_bad_values_are_refused_by_name(lab, values):
     with pytest.raises(DriverError, match=values.partition(":")[0]):
         render(lab, values)

@@ -135,6 +135,14 @@ def test_a_narrowed_all_is_still_refused_when_a_matching_gpu_is_in_use(space, uu
     assert f"got 1 of 2: there was no room on {uuids[0].lower()}." in space.refusal("all")
 
 
+def test_all_beside_another_request_cannot_give_a_gpu_out_twice(space, uuids):
+    space.create(*workload("twice", request("one"), request("every", all=True)))
+
+    assert f"requests one, every together got more memory than {uuids[0].lower()} has" in space.refusal(
+        "twice"
+    )
+
+
 def test_admin_access_sees_a_full_node_and_changes_nothing_for_tenants(space, uuids):
     monitor = request(all=True, admin=True, memory=0, slots=0)
     space.run(*workload("early-admin", monitor))

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 def _lab_dir_option() -> Callable[[Command], Command]:
     def as_lab_dir(_: click.Context, __: click.Parameter, path: Path | None) -> "LabDir":
-        from dra_gpu_driver.lab.places import LabDir, cache_dir
+        from dra_gpu_driver.lab.places import LabDir, default_lab_dir
 
-        return LabDir(path or cache_dir() / "lab")
+        return LabDir(path) if path else default_lab_dir()
 
     help_text = "For the lab's state and logs; by default ~/.cache/dra-gpu-driver/lab."
     return option("--lab-dir", type=absolute_path, metavar="DIR", callback=as_lab_dir, help=help_text)
@@ -38,12 +38,13 @@ def lab() -> None:
 def up(gpus: str, stock: bool, no_plugin: bool, lab_dir: "LabDir", output: str) -> None:
     """Start the cluster, with the driver installed from its chart."""
     from dra_gpu_driver.lab import lifecycle
+    from dra_gpu_driver.lab.components import ALPHA_GATES
 
-    lifecycle.up(lab_dir, lifecycle.LabSpec(gpus, stock, plugin=not no_plugin))
+    lifecycle.up(lab_dir, lifecycle.LabSpec(gpus, () if stock else ALPHA_GATES, plugin=not no_plugin))
     if output == "json":
         click.echo(json.dumps({"kubeconfig": str(lab_dir.kubeconfig), "logs": str(lab_dir.logs)}, indent=2))
     else:
-        click.echo("The lab is up. Try: dra-gpu-driver lab run kubectl get resourceslices")
+        click.echo(f"The lab is up. Try: {lab_dir.command('run')} kubectl get resourceslices")
         click.echo(f"Its kubeconfig is {lab_dir.kubeconfig}")
 
 
@@ -59,7 +60,7 @@ def run(on_node: bool, lab_dir: "LabDir", command: tuple[str, ...]) -> None:
     arguments = cluster.on_node(command) if on_node else list(command)
     try:
         os.execvpe(arguments[0], arguments, cluster.environment())
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):
         raise click.ClickException(f"there is no command {arguments[0]!r}") from None
 
 

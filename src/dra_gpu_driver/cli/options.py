@@ -32,7 +32,7 @@ def absolute_path(text: str | Path) -> Path:
     """Links are kept: a path may be the host's, and mean something else in this process's container."""
     if not text:
         raise ValueError("the path is empty")
-    return Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
 
 def node_name(text: str) -> str:

@@ -56,6 +56,14 @@ class DriverRoot:
         programs = (HostFile(str(self.path / smi), "nvidia-smi"),) if smi else ()
         return DriverFiles(tuple(self._control_nodes()), libraries, programs)
 
+    def still_has(self, files: DriverFiles) -> bool:
+        try:
+            nodes = tuple(self._control_nodes())
+        except DriverError:
+            return False
+        paths = (self._host_root / file.host_path.lstrip("/") for file in (*files.libraries, *files.programs))
+        return nodes == files.control_nodes and all(path.exists() for path in paths)
+
     def _find_nvml(self) -> Path | None:
         return self._find("libnvidia-ml.so.1", _LIBRARY_DIRS)
 

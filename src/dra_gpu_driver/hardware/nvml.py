@@ -1,10 +1,10 @@
 """Reads the node's GPUs from NVML."""
 
 import ctypes
-import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from dra_gpu_driver.hardware.sysfs import topology_attributes
 from dra_gpu_driver.model.devices import Attribute, Gpu, Version
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.quantity import MIB
-
-log = logging.getLogger(__name__)
 
 # Spelt as NVIDIA's DRA driver spells them, so that selectors carry over.
 _ARCHITECTURES = {
@@ -57,8 +55,16 @@ _FACT_IS_ABSENT = (
 _MAX_ATTRIBUTE_LENGTH = 64
 
 
-def read_gpus(library: Path, sysfs_root: Path) -> tuple[str, tuple[Gpu, ...]]:
-    """The driver's version, and the GPUs that can be offered. One bad GPU never hides the others."""
+@dataclass(frozen=True)
+class Survey:
+    driver_version: str
+    gpus: tuple[Gpu, ...]
+    left_out: tuple[str, ...]
+    """Why each of the other GPUs cannot be offered."""
+
+
+def read_gpus(library: Path, sysfs_root: Path) -> Survey:
+    """One bad GPU never hides the others."""
     with _session(library):
         driver_version = pynvml.nvmlSystemGetDriverVersion()
         cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
@@ -66,13 +72,13 @@ def read_gpus(library: Path, sysfs_root: Path) -> tuple[str, tuple[Gpu, ...]]:
             "driverVersion": as_semver(driver_version),
             "cudaDriverVersion": as_semver(f"{cuda // 1000}.{cuda % 1000 // 10}"),
         }
-        gpus = []
+        gpus, left_out = [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 gpus.append(_read_gpu(pynvml.nvmlDeviceGetHandleByIndex(index), common, sysfs_root))
             except (pynvml.NVMLError, DriverError) as error:
-                log.warning("GPU %d is not offered: %s", index, error)
-    return driver_version, tuple(gpus)
+                left_out.append(f"GPU {index} is not offered: {error}.")
+    return Survey(driver_version, tuple(gpus), tuple(left_out))
 
 
 def as_semver(version: str) -> Version:
@@ -102,7 +108,7 @@ def _session(library: Path) -> Iterator[None]:
 def _read_gpu(handle: object, common: dict[str, Version], sysfs_root: Path) -> Gpu:
     mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     if mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-        raise DriverError("it is in MIG mode. Turn that off with `nvidia-smi -mig 0` to share it.")
+        raise DriverError("it is in MIG mode, which `nvidia-smi -mig 0` turns off")
     uuid = pynvml.nvmlDeviceGetUUID(handle)
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)

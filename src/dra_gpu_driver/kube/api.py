@@ -113,8 +113,10 @@ class Api:
             preload_content=False,
         )
         if response.status >= HTTPStatus.BAD_REQUEST:
+            # The body must be read in any case: only that returns the connection to the pool.
+            text = response.data[:200].decode(errors="replace").strip()
             is_status = response.headers.get("Content-Type") == "application/json"
-            detail = response.json().get("message") if is_status else response.reason
+            detail = response.json().get("message") if is_status else text
             raise ApiError(f"{method} {path} failed with {response.status}: {detail}", response.status)
         return response
 

@@ -23,7 +23,7 @@ class Cluster:
     def running_in(cls, directory: LabDir) -> Self:
         if not directory.is_running():
             raise DriverError(
-                f"no lab is running in {directory.root}. Start one with `dra-gpu-driver lab up`."
+                f"no lab is running in {directory.root}. Start one with `{directory.command('up')}`."
             )
         return cls(directory)
 

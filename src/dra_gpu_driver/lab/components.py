@@ -1,6 +1,7 @@
 """The cluster's programs: their configuration and their command lines. Paths are the node's."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from dra_gpu_driver.lab.images import BASE_IMAGE
@@ -15,7 +16,7 @@ from dra_gpu_driver.lab.places import (
     SERVICE_NETWORK,
 )
 
-_ALPHA_GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource")
+ALPHA_GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource")
 
 # An unprivileged node cannot manage cgroups, AppArmor or OOM scores. The native snapshotter needs no
 # particular kernel, and the images are small enough to copy.
@@ -76,11 +77,13 @@ def write_configuration(node_files: Path) -> None:
     (node_files / "cni/lab.conflist").write_text(json.dumps(_POD_NETWORK))
 
 
-def command_lines(*, stock: bool) -> dict[str, list[str]]:
+def command_lines(feature_gates: Sequence[str]) -> dict[str, list[str]]:
     """Each program's arguments, to be run in NODE_FILES."""
-    gates = [] if stock else ["--feature-gates=" + ",".join(f"{gate}=true" for gate in _ALPHA_GATES)]
-    # With DRADeviceTaints on, the scheduler does nothing until this API is served.
-    alpha_api = [] if stock else ["--runtime-config=resource.k8s.io/v1alpha3=true"]
+    gates = [f"--feature-gates={gate}=true" for gate in feature_gates]
+    # With this gate on, the scheduler does nothing until the alpha API is served.
+    alpha_api = (
+        ["--runtime-config=resource.k8s.io/v1alpha3=true"] if "DRADeviceTaints" in feature_gates else []
+    )
     sole_instance = ["--leader-elect=false", "--secure-port=0"]
     return {
         "etcd": ["--data-dir=/var/lib/etcd", "--logger=zap"],

@@ -19,7 +19,7 @@ from rich.console import Console
 from dra_gpu_driver.lab.built import BUILT
 from dra_gpu_driver.lab.cluster import Cluster
 from dra_gpu_driver.lab.commands import require, wait_for
-from dra_gpu_driver.lab.components import write_configuration
+from dra_gpu_driver.lab.components import ALPHA_GATES, write_configuration
 from dra_gpu_driver.lab.credentials import write_credentials
 from dra_gpu_driver.lab.images import write_images
 from dra_gpu_driver.lab.machine.identity import choose_ids
@@ -41,7 +41,7 @@ from dra_gpu_driver.model.errors import DriverError
 @dataclass(frozen=True)
 class LabSpec:
     gpus: str
-    stock: bool = False
+    gates: Sequence[str] = ALPHA_GATES
     plugin: bool = True
     also_expose: Sequence[Path] = ()
     """Directories that commands on the node must be able to read."""
@@ -72,7 +72,7 @@ def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Clus
             places = {NODE_FILES: directory.node_files, NODE_TOOLS: tools}
             places |= {path: path for path in sorted([*python_paths(), *spec.also_expose])}
             launch = Launch(
-                spec.stock,
+                list(spec.gates),
                 {str(place): str(source) for place, source in places.items()},
                 str(directory.pid_file),
                 listener.fileno(),
@@ -145,7 +145,7 @@ def _take(directory: LabDir) -> int:
     except BlockingIOError:
         os.close(lock_fd)
         raise DriverError(
-            f"a lab is running in {directory.root}. End it with `dra-gpu-driver lab down`."
+            f"a lab is running in {directory.root}. End it with `{directory.command('down')}`."
         ) from None
     _clear(directory)
     return lock_fd

@@ -1,6 +1,7 @@
 """Where a lab keeps things, seen from outside and from its node."""
 
 import fcntl
+import shlex
 import site
 import sys
 from dataclasses import dataclass
@@ -80,6 +81,11 @@ class LabDir:
     def client_cache(self) -> Path:
         return self.root / "cache"
 
+    def command(self, verb: str) -> str:
+        """How a user runs `verb` on this lab."""
+        flags = [] if self == default_lab_dir() else [f"--lab-dir={self.root}"]
+        return shlex.join(["dra-gpu-driver", "lab", verb, *flags])
+
     def is_running(self) -> bool:
         try:
             with self.lock.open() as lock:
@@ -93,3 +99,7 @@ class LabDir:
     def node_pid(self) -> int | None:
         text = self.pid_file.read_text() if self.pid_file.exists() else ""
         return int(text) if text else None
+
+
+def default_lab_dir() -> LabDir:
+    return LabDir(cache_dir() / "lab")

@@ -34,3 +34,5 @@ class DriverFiles:
 class Inventory:
     gpus: tuple[Gpu, ...] = ()
     files: DriverFiles = field(default_factory=DriverFiles)
+    problem: str | None = None
+    """Why some or all of the node's GPUs are missing here. None on a node that simply has none."""

@@ -5,12 +5,11 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dra_gpu_driver.hardware.discovery import discover
-from dra_gpu_driver.hardware.driver_root import DriverRoot
+from dra_gpu_driver.hardware.discovery import Discovery
 from dra_gpu_driver.kube.api import Api
 from dra_gpu_driver.kube.claims import ClaimReader
 from dra_gpu_driver.kube.events import warn_on_node
@@ -28,7 +27,7 @@ from dra_gpu_driver.publish.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
-_REDISCOVERY_SECONDS = 5
+_HARDWARE_CHECK_SECONDS = 5
 # The kubelet looks for new plugins once a second. If it is down, publishing goes ahead without it.
 _REGISTRATION_WAIT_SECONDS = 3
 
@@ -47,10 +46,10 @@ class Daemon:
         self._publisher = publisher = Publisher(
             self._api, settings.node_name, settings.slots, settings.placeholders, metrics.count_slice_write
         )
+        self._discovery = Discovery(settings.driver_root, settings.host_root, settings.sysfs_root)
         self._inventory = Inventory()
-        self._hardware_problem: str | None = None
         self._stop = threading.Event()
-        self._crashed = False
+        self._failure: str | None = None
         metrics.gpus.set_function(lambda: len(self._inventory.gpus))
         metrics.sharing.set_function(lambda: bool(publisher.layout and publisher.layout.sharing))
         metrics.ready.set_function(lambda: self._readiness() is None)
@@ -71,46 +70,58 @@ class Daemon:
                 if settings.http_address:
                     probes = {"/healthz": self._liveness, "/readyz": self._readiness}
                     start_http(settings.http_address, self._metrics.registry, probes)
-                threading.Thread(target=self._offer_gpus, name="publisher", daemon=True).start()
+                self._start(self._offer_gpus)
+                self._start(self._watch_driver)
                 self._stop.wait()
-        if self._crashed:
-            raise DriverError("stopped by the fault that is logged above")
+        if self._failure:
+            raise DriverError(self._failure)
+
+    def _start(self, job: Callable[[], None]) -> None:
+        """A daemon without one of its jobs would look healthy, so a job that fails ends the process."""
+
+        def run() -> None:
+            try:
+                job()
+            except Exception as error:
+                if not isinstance(error, DriverError):
+                    log.exception("%s failed", job.__name__)
+                self._failure = str(error) or repr(error)
+                self._stop.set()
+
+        threading.Thread(target=run, name=job.__name__, daemon=True).start()
 
     def _offer_gpus(self) -> None:
-        try:
-            self._idle_until_there_are_gpus()
-            # A pod that is placed before the kubelet knows the driver waits a minute for its next try.
-            self._registration.accepted.wait(_REGISTRATION_WAIT_SECONDS)
-            self._publisher.keep_published(self._inventory.gpus)
-        except Exception:
-            log.exception("cannot keep the GPUs published")
-            self._crashed = True
-            self._stop.set()
-
-    def _idle_until_there_are_gpus(self) -> None:
+        self._report_hardware()
         withdrawn = False
-        reported: str | None = ""
         while not self._inventory.gpus:
-            if self._hardware_problem != reported:
-                reported = self._hardware_problem
-                if reported:
-                    warn_on_node(self._api, self._settings.node_name, "GPUsUnusable", reported)
-                else:
-                    log.info("this node has no GPU to offer; idle until one appears")
             withdrawn = withdrawn or self._publisher.withdraw()
-            time.sleep(_REDISCOVERY_SECONDS)
+            time.sleep(_HARDWARE_CHECK_SECONDS)
+            earlier = self._inventory
             self._look_for_gpus()
+            if self._inventory != earlier:
+                self._report_hardware()
+        # A pod that is placed before the kubelet knows the driver waits a minute for its next try.
+        self._registration.accepted.wait(_REGISTRATION_WAIT_SECONDS)
+        self._publisher.keep_published(self._inventory.gpus)
+
+    def _watch_driver(self) -> None:
+        while not self._discovery.driver_has_changed(self._inventory):
+            time.sleep(_HARDWARE_CHECK_SECONDS)
+        raise DriverError(
+            "the NVIDIA driver has changed; the plugin must be started again to use the new one"
+        )
 
     def _look_for_gpus(self) -> None:
-        settings = self._settings
-        try:
-            inventory = discover(DriverRoot(settings.driver_root, settings.host_root), settings.sysfs_root)
-        except DriverError as error:
-            self._hardware_problem = f"The node's GPUs cannot be offered: {error}"
-            return
-        if inventory.gpus:
+        inventory = self._discovery.take_inventory()
+        if inventory != self._inventory:
             self._preparer.use(inventory)
-        self._inventory, self._hardware_problem = inventory, None
+            self._inventory = inventory
+
+    def _report_hardware(self) -> None:
+        if self._inventory.problem:
+            warn_on_node(self._api, self._settings.node_name, "GPUsUnusable", self._inventory.problem)
+        elif not self._inventory.gpus:
+            log.info("this node has no GPU; idle until one appears")
 
     def _liveness(self) -> str | None:
         """Only what a restart would cure."""
@@ -121,7 +132,7 @@ class Daemon:
 
     def _readiness(self) -> str | None:
         if not self._inventory.gpus:
-            return self._hardware_problem
+            return self._inventory.problem
         if not self._registration.accepted.is_set():
             return (
                 f"the kubelet has not registered the driver. Is {self._settings.kubelet_dir} its directory?"

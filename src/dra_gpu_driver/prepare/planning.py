@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 
 from dra_gpu_driver.model.claims import Claim, Result
@@ -44,6 +45,22 @@ def plan_claim(claim: Claim, gpus: Mapping[str, Gpu], node_name: str) -> Plan:
             )
         )
     return Plan(claim.ref, tuple(grants))
+
+
+def refuse_overbooking(claim: Claim, gpus: Mapping[str, Gpu]) -> None:
+    """The 1.34 scheduler checks an `All` request apart from the claim's other requests."""
+    by_device = defaultdict(list)
+    for result in claim.results:
+        if not result.admin_access:
+            by_device[result.device].append(result)
+    for device, results in by_device.items():
+        for name, capacity in ((MEMORY, gpus[device].memory_bytes), (COMPUTE, FULL_COMPUTE_PERCENT)):
+            if len(results) > 1 and sum(result.consumed.get(name, 0) for result in results) > capacity:
+                raise ClaimError(
+                    Reason.OVERBOOKED,
+                    f"requests {', '.join(result.request for result in results)} together got more {name} "
+                    f"than {device} has. Ask for less, or do not put `All` beside another request.",
+                )
 
 
 def _grant_id(claim_uid: str, position: int, result: Result) -> str:

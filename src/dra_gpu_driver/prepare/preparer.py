@@ -14,7 +14,7 @@ from dra_gpu_driver.model.inventory import Inventory
 from dra_gpu_driver.prepare.cdi import SpecRenderer
 from dra_gpu_driver.prepare.completeness import refuse_partial_all
 from dra_gpu_driver.prepare.grants import Plan
-from dra_gpu_driver.prepare.planning import plan_claim
+from dra_gpu_driver.prepare.planning import plan_claim, refuse_overbooking
 from dra_gpu_driver.prepare.store import ClaimStore
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Preparer:
 
     def use(self, inventory: Inventory) -> None:
         # One assignment, so that a call in progress never mixes two inventories.
-        self._hardware = {gpu.device_name: gpu for gpu in inventory.gpus}, SpecRenderer(inventory)
+        self._hardware = inventory, {gpu.device_name: gpu for gpu in inventory.gpus}, SpecRenderer(inventory)
 
     def prepare(self, ref: ClaimRef, still_wanted: Callable[[], bool]) -> Plan:
         """Safe to repeat: it restores lost files, and gives the same plan for the same allocation."""
@@ -42,7 +42,9 @@ class Preparer:
             # A call that the kubelet gave up on may have been overtaken by the claim's last unprepare.
             if not still_wanted():
                 raise ClaimError(Reason.ABANDONED, "the kubelet stopped waiting")
-            gpus, renderer = self._hardware
+            inventory, gpus, renderer = self._hardware
+            if inventory.problem and not gpus:
+                raise ClaimError(Reason.NO_DRIVER, f"{inventory.problem} The kubelet will try again.")
             claim = self._reader.claim(ref)
             plan = plan_claim(claim, gpus, self._node_name)
             directory = self._store.directory(ref.uid)
@@ -50,6 +52,7 @@ class Preparer:
             if recorded and recorded.grant_ids == plan.grant_ids:
                 self._store.save(recorded, renderer.render(recorded, directory))
                 return recorded
+            refuse_overbooking(claim, gpus)
             refuse_partial_all(claim, gpus.values(), self._slots, self._reader.class_selectors)
             if recorded:
                 self._store.remove(ref.uid)  # of an earlier allocation, whose unprepare never came

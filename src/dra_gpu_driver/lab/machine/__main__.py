@@ -35,7 +35,7 @@ def run(launch: Launch) -> None:
         threading.Thread(target=_exit_when_closed, args=(launch.lifeline_fd,), daemon=True).start()
     listener = socket.socket(fileno=launch.listener_fd)
     threading.Thread(target=forward, args=(listener, ("127.0.0.1", API_PORT)), daemon=True).start()
-    supervisor = Supervisor(command_lines(stock=launch.stock))
+    supervisor = Supervisor(command_lines(launch.gates))
     supervisor.boot()
     supervisor.keep_running()
 

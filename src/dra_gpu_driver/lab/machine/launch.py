@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Launch:
-    stock: bool
+    gates: list[str]
     directories: dict[str, str]
     """The machine's directories that the node needs, by their place on the node, outermost first."""
     pid_file: str
