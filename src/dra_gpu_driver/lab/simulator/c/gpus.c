@@ -4,9 +4,12 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 /* driver_root.py writes the machine's description over this, so that a container needs no other file. */
@@ -34,6 +37,15 @@ static bool has_node(const char *name, int *opened) {
     return access(path, F_OK) == 0;
 }
 
+/* The board is kept in the device node. Where a runtime has made that a real device, each process has its own. */
+static bool map_board(struct gpu *gpu) {
+    if (ftruncate(gpu->node, sizeof *gpu->board) != 0)
+        gpu->node = -1;
+    int sharing = gpu->node < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    gpu->board = mmap(NULL, sizeof *gpu->board, PROT_READ | PROT_WRITE, sharing, gpu->node, 0);
+    return gpu->board != MAP_FAILED;
+}
+
 static void load(void) {
     static char text[sizeof description];
     for (size_t i = 0; i < sizeof text; i++)
@@ -42,15 +54,16 @@ static void load(void) {
     struct machine *m = &the_machine;
     char *rest, *line = strtok_r(text, "\n", &rest);
     m->driver_loaded = sscanf(line, "%31s %d", m->driver_version, &m->cuda_version) == 2 && has_node("nvidiactl", NULL);
+    m->hides_pids = atoi(m->driver_version) < 550;
     m->uvm_loaded = has_node("nvidia-uvm", NULL);
     while (m->gpu_count < MAX_GPUS && (line = strtok_r(NULL, "\n", &rest))) {
-        struct gpu g = {.slot = -1};
+        struct gpu g = {0};
         sscanf(line, "%u %u %u %u %u %u %d %d %d %llu %llu %40s %63[^\n]", &g.minor, &g.state, &g.architecture,
                &g.brand, &g.pci_bus, &g.pci_device_id, &g.capability_major, &g.capability_minor, &g.multiprocessors,
                &g.total_bytes, &g.reserved_bytes, g.uuid, g.name);
         char node[32];
         snprintf(node, sizeof node, "nvidia%u", g.minor);
-        if (has_node(node, &g.node))
+        if (has_node(node, &g.node) && map_board(&g))
             m->gpus[m->gpu_count++] = g;
     }
 }
@@ -61,52 +74,78 @@ struct machine *machine(void) {
     return &the_machine;
 }
 
-/*
- * Memory in use is kept as byte-range locks on the device node: each process locks as many bytes of its own
- * slot as it has allocated. Like real GPU memory, that is seen across containers and freed by kill -9.
- * The ranges depend on the minor, since a runtime may bind all nodes from one file.
- */
-enum { SLOT_BITS = 40, SLOTS = 256, MUTEX_SLOT = SLOTS, MINOR_SHIFT = 52 };
-
-static struct flock range(const struct gpu *gpu, short type, int slot, uint64_t offset, uint64_t length) {
-    off_t start = ((off_t)gpu->minor << MINOR_SHIFT) + ((off_t)slot << SLOT_BITS) + (off_t)offset;
-    return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = (off_t)length};
+uint64_t clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-static bool lock(const struct gpu *gpu, int command, struct flock what) {
-    return fcntl(gpu->node, command, &what) == 0;
+/* A tenant holds a POSIX lock on its slot: that ends with the process, and tells its PID as the asker sees it. */
+static struct flock slot_lock(int slot, short type) {
+    return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
+}
+
+int tenant_pid(struct gpu *gpu, int slot) {
+    struct flock lock = slot_lock(slot, F_WRLCK);
+    if (gpu->node < 0)
+        return gpu->self == &gpu->board->tenants[slot] ? getpid() : -1;
+    return fcntl(gpu->node, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK ? lock.l_pid : -1;
+}
+
+static bool occupy(struct gpu *gpu, int slot) {
+    struct flock lock = slot_lock(slot, F_WRLCK);
+    if (tenant_pid(gpu, slot) >= 0 || (gpu->node >= 0 && fcntl(gpu->node, F_SETLK, &lock) != 0))
+        return false;
+    memset(&gpu->board->tenants[slot], 0, sizeof(struct tenant));
+    return true;
+}
+
+static uint64_t sum(const struct gpu *gpu) {
+    uint64_t bytes = 0;
+    for (int slot = 0; slot < MAX_TENANTS; slot++)
+        bytes += gpu->board->tenants[slot].bytes;
+    return bytes;
 }
 
 uint64_t gpu_used_bytes(struct gpu *gpu) {
-    uint64_t used = gpu->own_bytes;
-    for (int slot = 0; slot < SLOTS && gpu->node >= 0; slot++) {
-        struct flock held = range(gpu, F_WRLCK, slot, 0, 1);
-        if (fcntl(gpu->node, F_OFD_GETLK, &held) == 0 && held.l_type != F_UNLCK)
-            used += (uint64_t)held.l_len - 1;
+    for (int slot = 0; slot < MAX_TENANTS; slot++) {
+        struct flock unlock = slot_lock(slot, F_UNLCK);
+        if (gpu->board->tenants[slot].bytes && occupy(gpu, slot))
+            fcntl(gpu->node, F_SETLK, &unlock);
     }
-    return used;
+    uint64_t used = sum(gpu), usable = gpu->total_bytes - gpu->reserved_bytes;
+    return used < usable ? used : usable;
 }
 
-/* A slot's first byte marks it as taken; the allocated bytes follow. */
-static bool hold(struct gpu *gpu, uint64_t bytes) {
-    for (int slot = 0; slot < SLOTS && gpu->slot < 0; slot++)
-        if (lock(gpu, F_OFD_SETLK, range(gpu, F_WRLCK, slot, 0, 1)))
-            gpu->slot = slot;
-    if (gpu->slot < 0)
+bool gpu_take(struct gpu *gpu, uint64_t bytes) {
+    for (int slot = 0; slot < MAX_TENANTS && !gpu->self; slot++)
+        if (occupy(gpu, slot))
+            gpu->self = &gpu->board->tenants[slot];
+    uint64_t usable = gpu->total_bytes - gpu->reserved_bytes;
+    if (!gpu->self || bytes > usable)
         return false;
-    if (bytes < gpu->own_bytes)
-        return lock(gpu, F_OFD_SETLK, range(gpu, F_UNLCK, gpu->slot, 1 + bytes, gpu->own_bytes - bytes));
-    return lock(gpu, F_OFD_SETLK, range(gpu, F_WRLCK, gpu->slot, 0, 1 + bytes));
+    gpu->self->bytes += bytes;
+    if (sum(gpu) <= usable || (gpu_used_bytes(gpu), sum(gpu) <= usable))
+        return true;
+    gpu->self->bytes -= bytes;
+    return false;
 }
 
-bool gpu_set_own_bytes(struct gpu *gpu, uint64_t bytes) {
-    bool shared = lock(gpu, F_OFD_SETLKW, range(gpu, F_WRLCK, MUTEX_SLOT, 0, 1));
-    bool fits = bytes <= gpu->own_bytes ||
-                gpu_used_bytes(gpu) - gpu->own_bytes + bytes <= gpu->total_bytes - gpu->reserved_bytes;
-    bool done = fits && (!shared || hold(gpu, bytes));
-    if (done)
-        gpu->own_bytes = bytes;
-    if (shared)
-        lock(gpu, F_OFD_SETLK, range(gpu, F_UNLCK, MUTEX_SLOT, 0, 1));
-    return done;
+void gpu_give_back(struct gpu *gpu, uint64_t bytes) {
+    if (bytes)
+        gpu->self->bytes -= bytes;
+}
+
+uint64_t gpu_run(struct gpu *gpu, uint64_t not_before_ns, uint64_t duration_ns) {
+    uint64_t free_at = gpu->board->busy_until_ns, start;
+    do
+        start = free_at > not_before_ns ? free_at : not_before_ns;
+    while (!atomic_compare_exchange_weak(&gpu->board->busy_until_ns, &free_at, start + duration_ns));
+    for (uint64_t at = start, end = start + duration_ns; at < end;) {
+        uint64_t number = at / PERIOD_NS, until = (number + 1) * PERIOD_NS < end ? (number + 1) * PERIOD_NS : end;
+        _Atomic uint64_t *period = &gpu->self->periods[number % PERIODS];
+        *period = (*period >> 32 == number ? *period : number << 32) + until - at;
+        at = until;
+    }
+    return start + duration_ns;
 }

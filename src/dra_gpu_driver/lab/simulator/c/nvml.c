@@ -1,12 +1,14 @@
 /* libnvidia-ml.so.1 for simulated GPUs. A device handle is a pointer to its struct gpu. */
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "gpus.h"
 #include "nvml_api.h"
 
-enum { ARCHITECTURE_AMPERE = 7, MIG_MEMORY_GIB = 40, ADDRESSING_NONE = 0 };
+enum { ARCHITECTURE_AMPERE = 7, MIG_MEMORY_GIB = 40, ADDRESSING_NONE = 0, FIRST_DRIVER_WITH_LIMITS = 615 };
 
 static atomic_int clients;
 
@@ -36,6 +38,7 @@ const char *nvmlErrorString(nvml_status status) {
     case NVML_NOT_FOUND: return "Not Found";
     case NVML_INSUFFICIENT_SIZE: return "Insufficient Size";
     case NVML_DRIVER_NOT_LOADED: return "Driver Not Loaded";
+    case NVML_FUNCTION_NOT_FOUND: return "Function Not Found";
     case NVML_GPU_IS_LOST: return "GPU is lost";
     case NVML_ARGUMENT_VERSION_MISMATCH: return "Argument version mismatch";
     }
@@ -167,3 +170,88 @@ nvml_status nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct nvml_pci *pci) {
     snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", gpu->pci_bus & 0xff);
     return NVML_SUCCESS;
 }
+
+/* Processes */
+
+static unsigned reported_pid(struct gpu *gpu, int slot) {
+    int pid = tenant_pid(gpu, slot);
+    return pid <= 0 ? 0 : (unsigned)pid + (machine()->hides_pids ? 1u << 23 : 0);
+}
+
+static nvml_status finish_list(unsigned *count, unsigned needed) {
+    nvml_status status = needed > *count ? NVML_INSUFFICIENT_SIZE : NVML_SUCCESS;
+    *count = needed;
+    return status;
+}
+
+struct nvml_process {
+    unsigned pid;
+    unsigned long long bytes;
+    unsigned gpu_instance, compute_instance;
+};
+
+nvml_status nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *count, struct nvml_process *rows) {
+    REQUIRE_GPU(gpu, count && (rows || !*count));
+    unsigned needed = 0, pid;
+    for (int slot = 0; slot < MAX_TENANTS; slot++) {
+        uint64_t bytes = gpu->board->tenants[slot].bytes;
+        if (bytes && (pid = reported_pid(gpu, slot)) && needed++ < *count)
+            rows[needed - 1] = (struct nvml_process){pid, bytes, ~0u, ~0u};
+    }
+    return finish_list(count, needed);
+}
+
+struct nvml_sample {
+    unsigned pid;
+    unsigned long long at_us;
+    unsigned busy_percent, memory_percent, encoder_percent, decoder_percent;
+};
+
+/* One sample for each process and each period that has ended since then. */
+nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample *rows, unsigned *count,
+                                            unsigned long long since_us) {
+    REQUIRE_GPU(gpu, count && (rows || !*count));
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    uint64_t now = clock_ns(), wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000;
+    unsigned needed = 0;
+    for (int slot = 0; slot < MAX_TENANTS; slot++) {
+        unsigned pid = gpu->board->tenants[slot].bytes ? reported_pid(gpu, slot) : 0;
+        for (uint64_t age = 1; pid && age < PERIODS; age++) {
+            uint64_t number = now / PERIOD_NS - age, period = gpu->board->tenants[slot].periods[number % PERIODS];
+            uint64_t at_us = wall_us - (now - (number + 1) * PERIOD_NS) / 1000;
+            uint64_t percent = period >> 32 == number ? ((period & 0xffffffff) * 100 + PERIOD_NS / 2) / PERIOD_NS : 0;
+            if (at_us > since_us && needed++ < *count)
+                rows[needed - 1] = (struct nvml_sample){pid, at_us, (unsigned)percent, 0, 0, 0};
+        }
+    }
+    return needed ? finish_list(count, needed) : NVML_NOT_FOUND;
+}
+
+/* A cgroup's limit is kept and can be read back. Only the real kernel module enforces it. */
+
+struct nvml_limits {
+    const char *cgroup;
+    unsigned long long soft_bytes, hard_bytes, used_bytes; /* the last only when reading */
+};
+
+static nvml_status access_limit(struct gpu *gpu, struct nvml_limits *limits, bool writing) {
+    if (atoi(machine()->driver_version) < FIRST_DRIVER_WITH_LIMITS)
+        return NVML_FUNCTION_NOT_FOUND;
+    REQUIRE_GPU(gpu, limits && limits->cgroup);
+    for (int i = 0; i < MAX_CGROUPS; i++) {
+        char *path = gpu->board->cgroups[i].path;
+        if (*path && strcmp(path, limits->cgroup) != 0)
+            continue;
+        if (writing) {
+            gpu->board->cgroups[i].limit_bytes = limits->hard_bytes;
+            return copy_text(path, sizeof gpu->board->cgroups[i].path, limits->cgroup);
+        }
+        *limits = (struct nvml_limits){limits->cgroup, 0, *path ? gpu->board->cgroups[i].limit_bytes : ~0ull, 0};
+        return NVML_SUCCESS;
+    }
+    return NVML_INSUFFICIENT_SIZE;
+}
+
+nvml_status nvmlDeviceSetMemoryLimits_v1(struct gpu *gpu, struct nvml_limits *limits) { return access_limit(gpu, limits, true); }
+nvml_status nvmlDeviceGetMemoryLimits_v1(struct gpu *gpu, struct nvml_limits *limits) { return access_limit(gpu, limits, false); }

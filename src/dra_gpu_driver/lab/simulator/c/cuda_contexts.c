@@ -1,0 +1,177 @@
+/* Simulated libcuda: contexts and modules, and the memory that they take unasked. */
+#include "cuda_state.h"
+
+#define CONTEXT_BYTES (256 * MIB)
+enum { LIMIT_HEAP = 2 };
+
+__thread struct context *stack[MAX_STACK_DEPTH];
+__thread int depth;
+static struct context primary[MAX_GPUS];
+
+static status grow(struct context *context, uint64_t bytes) {
+    CHECK(gpu_take(devices[context->device], bytes), CUDA_ERROR_OUT_OF_MEMORY);
+    context->own_bytes += bytes;
+    return CUDA_SUCCESS;
+}
+
+static void shrink(struct context *context, uint64_t bytes) {
+    gpu_give_back(devices[context->device], bytes);
+    context->own_bytes -= bytes;
+}
+
+static status add_reference(struct context *context, int device) {
+    context->device = device;
+    context->null_stream.context = context;
+    status result = context->own_bytes ? CUDA_SUCCESS : grow(context, CONTEXT_BYTES);
+    context->references += result == CUDA_SUCCESS;
+    return result;
+}
+
+static void empty(struct context *context, uint64_t bytes_to_keep) {
+    while (context->allocations)
+        release(context->allocations);
+    shrink(context, context->own_bytes - bytes_to_keep);
+    context->heap_bytes = 0;
+}
+
+/* A context is never freed, so that a stale handle is recognised. */
+static status drop_reference(struct context *context) {
+    CHECK(context->references, CUDA_ERROR_INVALID_CONTEXT);
+    if (--context->references == 0)
+        empty(context, 0);
+    return CUDA_SUCCESS;
+}
+
+static status push(struct context *context) {
+    CHECK(depth < MAX_STACK_DEPTH, CUDA_ERROR_OUT_OF_MEMORY);
+    stack[depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+status cuDevicePrimaryCtxRetain(struct context **context, int device) {
+    ENTER_DEVICE(device, context);
+    return add_reference(*context = &primary[device], device);
+}
+
+status cuDevicePrimaryCtxRelease_v2(int device) {
+    ENTER_DEVICE(device, true);
+    return drop_reference(&primary[device]);
+}
+
+status cuDevicePrimaryCtxReset_v2(int device) {
+    ENTER_DEVICE(device, true);
+    empty(&primary[device], primary[device].references ? CONTEXT_BYTES : 0);
+    return CUDA_SUCCESS;
+}
+
+status cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    ENTER_DEVICE(device, flags && active);
+    *flags = 0;
+    *active = primary[device].references > 0;
+    return CUDA_SUCCESS;
+}
+
+status cuCtxCreate_v2(struct context **context, unsigned flags, int device) {
+    (void)flags;
+    ENTER_DEVICE(device, context);
+    NEW(*context);
+    return add_reference(*context, device) ?: push(*context);
+}
+
+status cuCtxCreate_v3(struct context **context, void *affinities, int count, unsigned flags, int device) {
+    (void)affinities, (void)count;
+    return cuCtxCreate_v2(context, flags, device);
+}
+
+status cuCtxCreate_v4(struct context **context, void *parameters, unsigned flags, int device) {
+    (void)parameters;
+    return cuCtxCreate_v2(context, flags, device);
+}
+
+status cuCtxDestroy_v2(struct context *context) {
+    ENTER(context);
+    if (depth && stack[depth - 1] == context)
+        depth--;
+    return drop_reference(context);
+}
+
+status cuCtxPushCurrent_v2(struct context *context) {
+    ENTER(context);
+    return push(context);
+}
+
+status cuCtxPopCurrent_v2(struct context **context) {
+    ENTER(true);
+    CHECK(depth, CUDA_ERROR_INVALID_CONTEXT);
+    depth--;
+    if (context)
+        *context = stack[depth];
+    return CUDA_SUCCESS;
+}
+
+status cuCtxSetCurrent(struct context *context) {
+    ENTER(true);
+    if (depth)
+        depth--;
+    return context ? push(context) : CUDA_SUCCESS;
+}
+
+status cuCtxGetCurrent(struct context **context) {
+    ENTER(context);
+    *context = depth ? stack[depth - 1] : NULL;
+    return CUDA_SUCCESS;
+}
+
+status cuCtxGetDevice(int *device) {
+    ENTER_CONTEXT(device);
+    *device = context->device;
+    return CUDA_SUCCESS;
+}
+
+status cuCtxGetLimit(size_t *value, int limit) {
+    ENTER_CONTEXT(value);
+    *value = limit == LIMIT_HEAP ? context->heap_bytes : 0;
+    return CUDA_SUCCESS;
+}
+
+status cuCtxSetLimit(int limit, size_t value) {
+    ENTER_CONTEXT(true);
+    CHECK(limit == LIMIT_HEAP, CUDA_ERROR_NOT_SUPPORTED);
+    shrink(context, context->heap_bytes);
+    status result = grow(context, value);
+    context->heap_bytes = result == CUDA_SUCCESS ? value : 0;
+    return result;
+}
+
+/*
+ * Code is not simulated. A module's image is the number of bytes that it takes, as text. So is a function's
+ * name, whose bytes are taken when it is looked up, as with lazy loading.
+ */
+struct module {
+    uint64_t bytes;
+};
+
+static status load(struct context *context, struct module *module, const char *size) {
+    uint64_t bytes = round_up(strtoull(size, NULL, 10), 2 * MIB);
+    status result = grow(context, bytes);
+    module->bytes += result == CUDA_SUCCESS ? bytes : 0;
+    return result;
+}
+
+status cuModuleLoadData(struct module **module, const char *image) {
+    ENTER_CONTEXT(module && image);
+    NEW(*module);
+    return load(context, *module, image);
+}
+
+status cuModuleGetFunction(struct module **function, struct module *module, const char *name) {
+    ENTER_CONTEXT(function && module && name);
+    return load(context, *function = module, name);
+}
+
+status cuModuleUnload(struct module *module) {
+    ENTER_CONTEXT(module);
+    shrink(context, module->bytes);
+    free(module);
+    return CUDA_SUCCESS;
+}
