@@ -1,0 +1,12 @@
+"""Where the limiter's files are in a container. It finds the grants and ledgers beside itself."""
+
+CONTAINER_DIR = "/etc/dra-gpu"
+LIBRARY = "limiter.so"
+GRANTS = "grants"
+LEDGERS = "ledgers"
+
+# glibc loads what this file lists into every process, whatever its environment.
+PRELOAD_LIST = "ld.so.preload"
+PRELOAD_CONTENT = f"{CONTAINER_DIR}/{LIBRARY}\n".encode()
+
+EMPTY_LEDGER = bytes(8192)
