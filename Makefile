@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py \
-	$(wildcard proto/*/*.proto src/dra_gpu_driver/lab/simulator/c/*)
+	$(wildcard proto/*/*.proto src/dra_gpu_driver/limiter/c/* src/dra_gpu_driver/lab/simulator/c/*)
 
-.PHONY: demo test lint bench install constraints
+.PHONY: demo test test-gpu lint bench install constraints
 
 demo: install
 	$(BIN)/dra-gpu-driver demo
 
 test: lint
 	$(BIN)/pytest
+
+# On a machine with a GPU, with the Python that has PyTorch, JAX and CuPy. It installs nothing.
+test-gpu:
+	$(PYTHON) -m pytest gpu_tests
 
 lint: install
 	$(BIN)/ruff check
@@ -19,6 +23,7 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python benchmarks/limiter.py
 
 install: .venv/installed
 

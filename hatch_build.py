@@ -23,20 +23,28 @@ def generate_protocol(root: Path, out: Path) -> None:
         (package / "__init__.py").touch()
 
 
-def compile_simulator(root: Path, out: Path) -> None:
-    out.mkdir()
+def compile_c(sources: Path, output: Path, *arguments: str) -> None:
     target = f"{platform.machine()}-linux-gnu.{OLDEST_GLIBC}"
-    flags = ["-target", target, "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-s", "-Wall", "-Wextra", "-Werror"]
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-s", "-Werror", "-o", str(output)]
+    output.parent.mkdir(exist_ok=True)
+    subprocess.run([*command, *arguments], cwd=sources, check=True)
 
+
+def compile_limiter(sources: Path, out: Path) -> None:
+    compile_c(sources, out / "limiter.so", "@flags", *sorted(path.name for path in sources.glob("*.c")))
+
+
+def compile_simulator(sources: Path, out: Path) -> None:
     def cc(name: str, *arguments: str) -> None:
-        command = [sys.executable, "-m", "ziglang", "cc", *flags, "-o", str(out / name), *arguments]
-        subprocess.run(command, cwd=root / "src/dra_gpu_driver/lab/simulator/c", check=True)
+        compile_c(sources, out / name, "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", *arguments)
 
     # -Bsymbolic: like the real driver's, the libraries' inner calls cannot be interposed.
     shared = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "gpus.c", "-ldl", "-lpthread"]
+    cuda = sorted(path.name for path in sources.glob("cuda_*.c"))
     cc("libnvidia-ml.so.1", "nvml.c", "-Wl,-soname,libnvidia-ml.so.1", *shared)
-    cc("libcuda.so.1", "cuda.c", "-Wl,-soname,libcuda.so.1", *shared)
+    cc("libcuda.so.1", *cuda, "-Wl,-soname,libcuda.so.1", *shared)
     cc("nvidia-smi", "nvidia_smi.c", str(out / "libnvidia-ml.so.1"), "-Wl,-rpath,$ORIGIN/../lib64")
+    cc("gpu-alloc", "gpu_alloc.c", str(out / "libcuda.so.1"))
 
 
 class BuildHook(BuildHookInterface):  # type: ignore[misc]
@@ -55,6 +63,7 @@ class BuildHook(BuildHookInterface):  # type: ignore[misc]
                 shutil.copytree(root / source, out / name)
             build_data["force_include"][str(out)] = "dra_gpu_driver/_built"
         generate_protocol(root, out)
-        compile_simulator(root, out / "simulator")
+        compile_limiter(root / "src/dra_gpu_driver/limiter/c", out)
+        compile_simulator(root / "src/dra_gpu_driver/lab/simulator/c", out / "simulator")
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-manylinux_{OLDEST_GLIBC.replace('.', '_')}_{platform.machine()}"

@@ -16,6 +16,8 @@ cdiDir: /var/run/cdi
 slots: 16
 # auto, on or off. Without placeholder devices, the 1.34 scheduler blocks nodes and can crash.
 placeholders: auto
+# kill or report: what happens to a process that gets past its limit and keeps other shares' memory.
+overLimit: kill
 logLevel: info
 # For /metrics, /healthz and /readyz.
 httpPort: 8080

@@ -31,6 +31,8 @@ spec:
       nodeSelector: {{ toJson .Values.nodeSelector }}
       affinity: {{ toJson .Values.affinity }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      # To see which processes use the GPUs, and to end one that takes other shares' memory.
+      hostPID: true
       enableServiceLinks: false
       containers:
         - name: plugin
@@ -43,6 +45,7 @@ spec:
             - {{ print "--kubelet-dir=" .Values.kubeletDir | quote }}
             - --slots={{ .Values.slots }}
             - --placeholders={{ include "driver.placeholders" . }}
+            - --over-limit={{ .Values.overLimit }}
             - --log-level={{ .Values.logLevel }}
             - --http-address=:{{ .Values.httpPort }}
             {{- range .Values.extraArgs }}

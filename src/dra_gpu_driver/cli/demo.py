@@ -14,17 +14,22 @@ from dra_gpu_driver.model.quantity import MIB
 def demo(output: str) -> None:
     """Run real pods in a lab of their own, and show what each container saw."""
     from dra_gpu_driver.cli.reports import print_report
-    from dra_gpu_driver.lab.demo import GPUS, play
+    from dra_gpu_driver.lab.demo import GPUS, play, push_the_limit
     from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
 
     with temporary_lab(LabSpec(GPUS)) as cluster:
         if output == "json":
-            report = {scene.example: list(map(asdict, views)) for scene, views in play(cluster)}
+            report = {"limit": list(map(asdict, push_the_limit(cluster)))}
+            report |= {scene.example: list(map(asdict, views)) for scene, views in play(cluster)}
             click.echo(json.dumps(report, indent=2))
             return
         click.echo(f"A real one-node Kubernetes is up, with simulated GPUs ({GPUS}).")
+        click.echo("The manifests are in deviceclasses/examples.")
+        title = "A 4Gi share is refused memory past 4Gi, and its neighbour on the GPU runs on"
+        click.secho(f"\n{title} (compute.yaml, share.yaml)", bold=True)
+        print_report(list(map(asdict, push_the_limit(cluster))), output)
         for scene, views in play(cluster):
-            click.secho(f"\n{scene.title} (deviceclasses/examples/{scene.example}.yaml)", bold=True)
+            click.secho(f"\n{scene.title} ({scene.example}.yaml)", bold=True)
             rows = [
                 {
                     "container": view.container,

@@ -28,6 +28,12 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     type=click.Choice(["auto", "on", "off"]),
     help="Devices that keep the 1.34 scheduler from blocking nodes and crashing. auto: before 1.36.",
 )
+@option(
+    "--over-limit",
+    default="kill",
+    type=click.Choice(["kill", "report"]),
+    help="What happens to a process that gets past its limit and keeps other shares' memory.",
+)
 @option("--http-address", type=address, metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
 @option(
     "--log-level",

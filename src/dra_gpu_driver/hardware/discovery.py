@@ -1,10 +1,11 @@
 """Takes stock of the node."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 from dra_gpu_driver.hardware.driver_root import DriverRoot
-from dra_gpu_driver.hardware.nvml import Survey, read_gpus
+from dra_gpu_driver.hardware.nvml import read_gpus, session
 from dra_gpu_driver.hardware.sysfs import has_nvidia_gpu
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.inventory import DriverFiles, Inventory
@@ -21,7 +22,7 @@ class Discovery:
     def take_inventory(self) -> Inventory:
         driver_root = self._driver_root()
         try:
-            survey = self._survey(driver_root)
+            survey = read_gpus(self._library(driver_root), self._sysfs_root)
         except DriverError as error:
             # Node images often carry the driver whether or not there is a card, so the PCI bus decides.
             return Inventory(problem=_unusable(error) if has_nvidia_gpu(self._sysfs_root) else None)
@@ -38,7 +39,10 @@ class Discovery:
             return True
         return bool(inventory.gpus) and not driver_root.still_has(inventory.files)
 
-    def _survey(self, driver_root: DriverRoot) -> Survey:
+    def nvml_session(self) -> AbstractContextManager[None]:
+        return session(self._library(self._driver_root()))
+
+    def _library(self, driver_root: DriverRoot) -> Path:
         library = driver_root.nvml_library()
         if library is None:
             raise DriverError(
@@ -46,7 +50,7 @@ class Discovery:
                 "at it: /run/nvidia/driver for the GPU Operator, /home/kubernetes/bin/nvidia on GKE."
             )
         self._loaded_nvml = self._loaded_nvml or _identity(library)
-        return read_gpus(library, self._sysfs_root)
+        return library
 
 
 def _identity(library: Path | None) -> tuple[int, int] | None:

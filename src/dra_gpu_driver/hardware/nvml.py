@@ -65,7 +65,7 @@ class Survey:
 
 def read_gpus(library: Path, sysfs_root: Path) -> Survey:
     """One bad GPU never hides the others."""
-    with _session(library):
+    with session(library):
         driver_version = pynvml.nvmlSystemGetDriverVersion()
         cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
         common = {
@@ -88,8 +88,8 @@ def as_semver(version: str) -> Version:
 
 
 @contextmanager
-def _session(library: Path) -> Iterator[None]:
-    """Keep it short: an open NVML client blocks GPU resets and the unloading of the driver."""
+def session(library: Path) -> Iterator[None]:
+    """Keep it no longer than needed: an open NVML client blocks GPU resets and driver unloading."""
     try:
         # pynvml asks for the library by name only; the loader then hands it this one.
         ctypes.CDLL(str(library))

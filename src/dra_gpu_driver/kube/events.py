@@ -1,31 +1,65 @@
 """Events, for what an operator should see without reading logs."""
 
 import logging
+import queue
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from typing import NoReturn
 
 from dra_gpu_driver.kube.api import Api, ApiError
+from dra_gpu_driver.model.claims import ClaimRef, Json, PodRef
 from dra_gpu_driver.model.devices import DRIVER_NAME
 
 log = logging.getLogger(__name__)
 
+_MOST_PODS_TOLD = 8
 
-def warn_on_node(api: Api, node_name: str, reason: str, message: str) -> None:
-    """Log the message and show it in `kubectl describe node`. Never raises: an Event is only a courtesy."""
-    log.warning("%s", message)
-    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    event = {
-        "metadata": {"generateName": f"{DRIVER_NAME}-"},
+
+class Events:
+    """Logs a warning, and shows it in `kubectl describe`. That is a courtesy: it neither waits nor fails."""
+
+    def __init__(self, api: Api, node_name: str) -> None:
+        self._api = api
+        self._node_name = node_name
+        self._pending: queue.Queue[Json] = queue.Queue(maxsize=256)
+
+    def warn_on_node(self, reason: str, message: str) -> None:
+        log.warning("%s", message)
         # The kubelet, too, gives the node's name as its UID, and kubectl looks for that.
-        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_name},
-        "type": "Warning",
-        "reason": reason,
-        "message": message,
-        "source": {"component": DRIVER_NAME, "host": node_name},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    }
-    try:
-        api.create("/api/v1/namespaces/default/events", event)
-    except ApiError as error:
-        log.warning("could not record the Event %s: %s", reason, error)
+        name = self._node_name
+        self._add({"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}, reason, message)
+
+    def warn_on_claim(self, claim: ClaimRef, pods: Sequence[PodRef], reason: str, message: str) -> None:
+        """On its pods, which is where people look; on the claim if they are not known."""
+        log.warning("%s: %s", claim, message)
+        subjects = [{"apiVersion": "v1", "kind": "Pod", **vars(pod)} for pod in pods[:_MOST_PODS_TOLD]]
+        for subject in subjects or [
+            {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", **vars(claim)}
+        ]:
+            self._add(subject | {"namespace": claim.namespace}, reason, f"Claim {claim.name}: {message}")
+
+    def keep_sending(self) -> NoReturn:
+        while True:
+            event = self._pending.get()
+            namespace = event["involvedObject"].get("namespace", "default")
+            try:
+                self._api.create(f"/api/v1/namespaces/{namespace}/events", event)
+            except ApiError as error:
+                log.warning("could not record the Event %s: %s", event["reason"], error)
+
+    def _add(self, subject: Json, reason: str, message: str) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        event = {
+            "metadata": {"generateName": f"{DRIVER_NAME}-"},
+            "involvedObject": subject,
+            "type": "Warning",
+            "reason": reason,
+            "message": message,
+            "source": {"component": DRIVER_NAME, "host": self._node_name},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with suppress(queue.Full):
+            self._pending.put_nowait(event)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.cluster import Cluster
-from dra_gpu_driver.lab.observe import ContainerView, observe_pods
+from dra_gpu_driver.lab.observe import ContainerView, allocator, observe_pods
 from dra_gpu_driver.model.errors import DriverError
 
 GPUS = "a10x4"
@@ -44,8 +44,7 @@ def play(cluster: Cluster) -> Iterator[tuple[Scene, list[ContainerView]]]:
         if not is_as_claimed(scene, views):
             raise DriverError(f"the containers of {scene.example}.yaml did not get what they claimed")
         if not scene.stays:
-            cluster.kubectl("delete", manifest)
-            cluster.kubectl("wait", "--for=delete", "resourceclaims", "--all")
+            _remove(cluster, manifest)
 
 
 def is_as_claimed(scene: Scene, views: list[ContainerView]) -> bool:
@@ -59,3 +58,42 @@ def is_as_claimed(scene: Scene, views: list[ContainerView]) -> bool:
             for view in views
         )
     )
+
+
+@dataclass(frozen=True)
+class Attempt:
+    pod: str
+    asked_mib: int
+    outcome: str
+    free_mib: int
+    total_mib: int
+
+
+def push_the_limit(cluster: Cluster) -> list[Attempt]:
+    """A pod with 4Gi asks for more, while a pod with 3Gi on the same GPU goes on."""
+    attempts = []
+    manifests = [f"--filename={BUILT}/examples/{name}.yaml" for name in ("compute", "share")]
+    cluster.kubectl("apply", *manifests)
+    if len({gpu for view in observe_pods(cluster, "default", count=2) for gpu in view.gpus}) != 1:
+        raise DriverError("the two pods were not put on one GPU")
+    with (
+        allocator(cluster, "default", "compute", "main") as greedy,
+        allocator(cluster, "default", "share", "first") as neighbour,
+    ):
+        for pod, allocate, mib, expected in (
+            ("share", neighbour, 1024, ("CUDA_SUCCESS", 3072)),
+            ("compute", greedy, 3072, ("CUDA_SUCCESS", 4096)),
+            ("compute", greedy, 1024, ("CUDA_ERROR_OUT_OF_MEMORY", 4096)),
+            ("share", neighbour, 1024, ("CUDA_SUCCESS", 3072)),
+        ):
+            attempt = Attempt(pod, mib, *allocate(mib))
+            attempts.append(attempt)
+            if (attempt.outcome, attempt.total_mib) != expected:
+                raise DriverError(f"expected {expected[0]} of {expected[1]} MiB, but got {attempt}")
+    _remove(cluster, *manifests)
+    return attempts
+
+
+def _remove(cluster: Cluster, *manifests: str) -> None:
+    cluster.kubectl("delete", *manifests)
+    cluster.kubectl("wait", "--for=delete", "resourceclaims", "--all")

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.commands import capture
 from dra_gpu_driver.lab.places import import_paths, python_paths
 
@@ -42,6 +42,7 @@ def _busybox_with_glibc(tools: Path) -> Tree:
         Path("/bin", applet): Path("busybox") for applet in capture([str(busybox), "--list"]).split()
     }
     tree[Path("/bin/busybox")] = busybox.read_bytes()
+    tree[Path("/bin/gpu-alloc")] = (BUILT / "simulator/gpu-alloc").read_bytes()
     # ldd fails on a static busybox, which needs nothing.
     programs = [busybox, BUILT / "simulator/libcuda.so.1"]
     needs = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout

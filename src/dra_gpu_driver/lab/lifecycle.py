@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.cluster import Cluster
 from dra_gpu_driver.lab.commands import require, wait_for
 from dra_gpu_driver.lab.components import ALPHA_GATES, write_configuration

@@ -1,16 +1,20 @@
 """What a running container really has, asked of the container itself."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from subprocess import PIPE, Popen
 
 from dra_gpu_driver.lab.cluster import Cluster
 from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.limiter.layout import CONTAINER_DIR, GRANTS
 from dra_gpu_driver.model.claims import Json
-from dra_gpu_driver.prepare.grants import CONTAINER_GRANT_DIR
+from dra_gpu_driver.model.errors import DriverError
 
 _SCRIPT = f"""
 nvidia-smi --query-gpu=uuid --format=csv,noheader | grep ^GPU- | sed 's/^/gpu /'
 for node in /dev/nvidia[0-9]*; do [ -e $node ] && echo node $node; done
-for grant in {CONTAINER_GRANT_DIR}/*; do [ -e $grant ] && echo grant id=${{grant##*/}} $(cat $grant); done
+for grant in {CONTAINER_DIR}/{GRANTS}/*; do [ -e $grant ] && echo grant id=${{grant##*/}} $(cat $grant); done
 env | grep ^GPU_GRANT_ | sed 's/^/env /'
 """
 
@@ -58,3 +62,24 @@ def observe(cluster: Cluster, namespace: str, pod: str, container: str) -> Conta
         grants=[dict(field.split("=", 1) for field in line.split()) for line in lines("grant")],
         env=dict(line.split("=", 1) for line in lines("env")),
     )
+
+
+@contextmanager
+def allocator(
+    cluster: Cluster, namespace: str, pod: str, container: str, *launcher: str
+) -> Iterator[Callable[[int], tuple[str, int, int]]]:
+    """A CUDA process in the container. Given MiB to allocate, it tells the outcome, free and total MiB."""
+    kubectl = ["kubectl", "exec", "-i", f"--namespace={namespace}", pod, "-c", container, "--"]
+    command = [*kubectl, *launcher, "/bin/gpu-alloc"]
+    with Popen(command, env=cluster.environment(), stdin=PIPE, stdout=PIPE, bufsize=0) as process:
+
+        def allocate(mib: int) -> tuple[str, int, int]:
+            assert process.stdin and process.stdout  # noqa: PT018
+            try:
+                process.stdin.write(b"%d\n" % mib)
+                outcome, free_mib, total_mib = process.stdout.readline().split()
+            except (BrokenPipeError, ValueError):
+                raise DriverError(f"the CUDA process in {pod} has ended") from None
+            return outcome.decode(), int(free_mib), int(total_mib)
+
+        yield allocate

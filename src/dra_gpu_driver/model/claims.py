@@ -42,6 +42,14 @@ class ClaimRef:
 
 
 @dataclass(frozen=True)
+class PodRef:
+    """A pod in its claim's namespace."""
+
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
 class Request:
     name: str
     """`main`, or `main/sub` for an alternative under `firstAvailable`."""
@@ -91,6 +99,9 @@ class Claim:
     requests: tuple[Request, ...]
     results: tuple[Result, ...]
     configs: tuple[OpaqueConfig, ...]
+    pods: tuple[PodRef, ...]
+    made_for_pod: bool
+    """Then no other pod will come to use it."""
 
 
 def parse_claim(claim: Json, driver: str) -> Claim:
@@ -120,6 +131,12 @@ def parse_claim(claim: Json, driver: str) -> Claim:
             for config in allocated.get("config", ())
             if config.get("opaque", {}).get("driver") == driver
         ),
+        pods=tuple(
+            PodRef(user["name"], user["uid"])
+            for user in claim.get("status", {}).get("reservedFor", ())
+            if user["resource"] == "pods"
+        ),
+        made_for_pod=any(owner["kind"] == "Pod" for owner in metadata.get("ownerReferences", ())),
     )
 
 

@@ -1,4 +1,4 @@
-"""Every metric of the daemon. Labels take values from fixed sets only."""
+"""Metrics on the daemon's own work. Labels take values from fixed sets only."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.publish.features import Placeholders
@@ -20,11 +21,16 @@ class Settings:
     sysfs_root: Path
     slots: int
     placeholders: Placeholders
+    over_limit: Literal["kill", "report"]
     http_address: tuple[str, int] | None
 
     @property
     def plugin_dir(self) -> Path:
         return self.kubelet_dir / "plugins" / DRIVER_NAME
+
+    @property
+    def claims_dir(self) -> Path:
+        return self.plugin_dir / "claims"
 
     @property
     def dra_socket(self) -> Path:

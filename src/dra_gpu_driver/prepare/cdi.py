@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import jinja2
 
+from dra_gpu_driver.limiter import layout
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.grants import Access, Grant, Plan
 from dra_gpu_driver.model.inventory import NVIDIA_MAJOR, DeviceNode, DriverFiles, Inventory
-from dra_gpu_driver.prepare.grants import CONTAINER_GRANT_DIR, Grant, Plan
 
 _KIND = f"{DRIVER_NAME}/claim"
 # No hook refreshes the loader's cache, so libraries go where it looks by itself: Red Hat's and Debian's.
@@ -23,7 +24,7 @@ class _CdiDevice(NamedTuple):
     name: str
     env: list[str]
     node: Json
-    grant_mount: Json
+    mounts: list[Json]
 
 
 def cdi_device_id(plan: Plan, grant: Grant) -> str:
@@ -34,8 +35,13 @@ def spec_file_name(claim_uid: str) -> str:
     return f"{DRIVER_NAME}-claim_{claim_uid}.json"
 
 
+def ledger_file_name(grant: Grant) -> str:
+    return f"{grant.id}.ledger"
+
+
 class SpecRenderer:
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, limiter_dir: Path) -> None:
+        self._limiter_dir = limiter_dir
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             undefined=jinja2.StrictUndefined,
@@ -60,13 +66,24 @@ class SpecRenderer:
                 _device_name(plan, grant),
                 grant.env(),
                 self._gpu_nodes[grant.gpu_uuid],
-                _mount(f"{grant_dir}/{grant.id}", f"{CONTAINER_GRANT_DIR}/{grant.id}"),
+                list(self._grant_mounts(grant, grant_dir)),
             )
             for grant in plan.grants
         ]
         return self._claim_template.render(
             kind=_KIND, devices=devices, driver_edits=self._driver_edits
         ).encode()
+
+    def _grant_mounts(self, grant: Grant, grant_dir: Path) -> Iterator[Json]:
+        """Only shares bring the limiter, and no other grant has these paths, so none can displace it."""
+        inside = layout.CONTAINER_DIR
+        yield _mount(f"{grant_dir}/{grant.id}", f"{inside}/{layout.GRANTS}/{grant.id}")
+        if grant.access is Access.SHARE:
+            ledger = f"{grant_dir}/{ledger_file_name(grant)}"
+            yield _mount(ledger, f"{inside}/{layout.LEDGERS}/{grant.id}", "rw", "noexec")
+            # Where the kubelet's disk is noexec, the loader would only warn, and go on without the limiter.
+            yield _mount(f"{self._limiter_dir}/{layout.LIBRARY}", f"{inside}/{layout.LIBRARY}", "ro", "exec")
+            yield _mount(f"{self._limiter_dir}/{layout.PRELOAD_LIST}", f"/etc/{layout.PRELOAD_LIST}")
 
 
 def _device_name(plan: Plan, grant: Grant) -> str:
@@ -82,12 +99,9 @@ def _driver_mounts(files: DriverFiles) -> Iterator[Json]:
         yield _mount(program.host_path, f"/usr/bin/{program.name}")
 
 
-def _mount(host_path: str, container_path: str) -> Json:
-    return {
-        "hostPath": host_path,
-        "containerPath": container_path,
-        "options": ["ro", "nosuid", "nodev", "bind"],
-    }
+def _mount(host_path: str, container_path: str, access: str = "ro", *options: str) -> Json:
+    all_options = [access, *options, "nosuid", "nodev", "bind"]
+    return {"hostPath": host_path, "containerPath": container_path, "options": all_options}
 
 
 def _node(node: DeviceNode) -> Json:

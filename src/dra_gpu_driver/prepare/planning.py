@@ -16,7 +16,7 @@ from dra_gpu_driver.model.devices import (
     Gpu,
 )
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.prepare.grants import Access, Grant, Plan
+from dra_gpu_driver.model.grants import Access, Grant, Plan
 
 
 def plan_claim(claim: Claim, gpus: Mapping[str, Gpu], node_name: str) -> Plan:

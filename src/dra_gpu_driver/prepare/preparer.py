@@ -3,17 +3,17 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from dra_gpu_driver.kube.api import ApiError
 from dra_gpu_driver.kube.claims import ClaimReader
 from dra_gpu_driver.model.claims import ClaimRef, check_uid
 from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.model.grants import Plan
 from dra_gpu_driver.model.inventory import Inventory
 from dra_gpu_driver.prepare.cdi import SpecRenderer
 from dra_gpu_driver.prepare.completeness import refuse_partial_all
-from dra_gpu_driver.prepare.grants import Plan
 from dra_gpu_driver.prepare.planning import plan_claim, refuse_overbooking
 from dra_gpu_driver.prepare.store import ClaimStore
 
@@ -34,7 +34,11 @@ class Preparer:
 
     def use(self, inventory: Inventory) -> None:
         # One assignment, so that a call in progress never mixes two inventories.
-        self._hardware = inventory, {gpu.device_name: gpu for gpu in inventory.gpus}, SpecRenderer(inventory)
+        self._hardware = (
+            inventory,
+            {gpu.device_name: gpu for gpu in inventory.gpus},
+            SpecRenderer(inventory, self._store.limiter_dir),
+        )
 
     def prepare(self, ref: ClaimRef, still_wanted: Callable[[], bool]) -> Plan:
         """Safe to repeat: it restores lost files, and gives the same plan for the same allocation."""
@@ -50,13 +54,13 @@ class Preparer:
             directory = self._store.directory(ref.uid)
             recorded = self._store.load(ref.uid)
             if recorded and recorded.grant_ids == plan.grant_ids:
-                self._store.save(recorded, renderer.render(recorded, directory))
+                self._store.restore(recorded, renderer.render(recorded, directory))
                 return recorded
             refuse_overbooking(claim, gpus)
             refuse_partial_all(claim, gpus.values(), self._slots, self._reader.class_selectors)
             if recorded:
                 self._store.remove(ref.uid)  # of an earlier allocation, whose unprepare never came
-            self._save_first_time(plan, renderer.render(plan, directory))
+            self._store.create(plan, renderer.render(plan, directory))
             log.info("prepared %s (%s)", ref, ref.uid)
             return plan
 
@@ -66,14 +70,6 @@ class Preparer:
         with self._working_on(uid):
             self._store.remove(uid)
         log.info("unprepared %s", uid)
-
-    def _save_first_time(self, plan: Plan, spec: bytes) -> None:
-        try:
-            self._store.save(plan, spec)
-        except OSError:
-            with suppress(OSError):
-                self._store.remove(plan.claim.uid)
-            raise
 
     @contextmanager
     def _working_on(self, uid: str) -> Iterator[None]:

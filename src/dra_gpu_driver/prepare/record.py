@@ -4,7 +4,7 @@ import json
 
 from dra_gpu_driver.model.claims import ClaimRef
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.prepare.grants import Access, Grant, Plan
+from dra_gpu_driver.model.grants import Access, Grant, Plan
 
 _VERSION = 1
 

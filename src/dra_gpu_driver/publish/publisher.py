@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import NoReturn
 
 from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError
-from dra_gpu_driver.kube.events import warn_on_node
+from dra_gpu_driver.kube.events import Events
 from dra_gpu_driver.model.devices import DRIVER_NAME, Gpu
 from dra_gpu_driver.publish.changes import Changes, Pool, plan_changes
 from dra_gpu_driver.publish.features import Placeholders, choose_layout
@@ -31,12 +31,14 @@ class Publisher:
     def __init__(
         self,
         api: Api,
+        events: Events,
         node_name: str,
         slots: int,
         placeholders: Placeholders,
         on_write: Callable[[str], None],
     ) -> None:
         self._api = api
+        self._events = events
         self._node_name = node_name
         self._slots = slots
         self._placeholders = placeholders
@@ -79,7 +81,7 @@ class Publisher:
     def _choose_layout(self) -> Layout:
         layout = choose_layout(self._api, self._node_name, self._slots, self._placeholders)
         if layout != self.layout and not layout.sharing:
-            warn_on_node(self._api, self._node_name, "GPUSharingOff", _SHARING_IS_OFF)
+            self._events.warn_on_node("GPUSharingOff", _SHARING_IS_OFF)
         self.layout = layout
         return layout
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dra_gpu_driver.lab.built import BUILT
+from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.simulator.profiles import Profile
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.quantity import MIB
 
-DRIVER_VERSION = "580.95.05"
+_DRIVER_VERSION = "580.95.05"
 _CUDA_VERSION = 13000
 _NVML_BRAND_NVIDIA = 14
 _NVIDIA_VENDOR_ID = 0x10DE
@@ -60,7 +60,9 @@ def assemble(profiles: Sequence[Profile], seed: str) -> list[SimulatedGpu]:
     ]
 
 
-def write_driver_root(root: Path, gpus: Sequence[SimulatedGpu]) -> None:
+def write_driver_root(
+    root: Path, gpus: Sequence[SimulatedGpu], driver_version: str = _DRIVER_VERSION
+) -> None:
     """Fill `root`, which must be new, empty, or an earlier simulated driver root."""
     if (root / _DESCRIPTION_FILE).exists():
         for name in ("usr", "dev", "sys"):
@@ -68,16 +70,16 @@ def write_driver_root(root: Path, gpus: Sequence[SimulatedGpu]) -> None:
     elif root.exists() and any(root.iterdir()):
         raise DriverError(f"{root} holds other files. Name a new or empty directory.")
     root.mkdir(parents=True, exist_ok=True)
-    description = _describe(gpus)
+    description = _describe(gpus, driver_version)
     (root / _DESCRIPTION_FILE).write_bytes(description)
-    _write_programs(root / "usr", description)
+    _write_programs(root / "usr", description, driver_version)
     _write_device_nodes(root / "dev", gpus)
     _write_sysfs(root / "sys", gpus)
 
 
-def _describe(gpus: Sequence[SimulatedGpu]) -> bytes:
+def _describe(gpus: Sequence[SimulatedGpu], driver_version: str) -> bytes:
     """The text that `load` in gpus.c parses."""
-    lines = [f"{DRIVER_VERSION} {_CUDA_VERSION}\n"]
+    lines = [f"{driver_version} {_CUDA_VERSION}\n"]
     for gpu in gpus:
         profile = gpu.profile
         fields = (
@@ -90,7 +92,7 @@ def _describe(gpus: Sequence[SimulatedGpu]) -> bytes:
     return "".join(lines).encode()
 
 
-def _write_programs(usr: Path, description: bytes) -> None:
+def _write_programs(usr: Path, description: bytes, driver_version: str) -> None:
     def install(path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -101,8 +103,8 @@ def _write_programs(usr: Path, description: bytes) -> None:
         image = bytearray((BUILT / f"simulator/{stem}.so.1").read_bytes())
         start = image.index(_DESCRIPTION_MARK)
         image[start : start + len(description) + 1] = description + b"\0"
-        install(usr / f"lib64/{stem}.so.{DRIVER_VERSION}", bytes(image))
-        (usr / f"lib64/{stem}.so.1").symlink_to(f"{stem}.so.{DRIVER_VERSION}")
+        install(usr / f"lib64/{stem}.so.{driver_version}", bytes(image))
+        (usr / f"lib64/{stem}.so.1").symlink_to(f"{stem}.so.{driver_version}")
         (usr / f"lib64/{stem}.so").symlink_to(f"{stem}.so.1")
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from dra_gpu_driver.model.claims import ClaimRef
 
-CONTAINER_GRANT_DIR = "/etc/dra-gpu/grants"
 _GRANT_FILE_VERSION = 1
 
 

@@ -1,5 +1,0 @@
-"""Where the package's build put the simulator's binaries, the chart and the examples."""
-
-from pathlib import Path
-
-BUILT = Path(__file__).parent.parent / "_built"

@@ -1,0 +1,158 @@
+/*
+ * Holds a container to its shares. /etc/ld.so.preload puts this library in front of the NVIDIA driver, and it
+ * does nothing until a program calls CUDA or NVML. Beside it lie grants/<id> and, for shares, ledgers/<id>.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <time.h>
+
+#include "driver.h"
+
+#pragma GCC visibility push(hidden)
+
+#define MIB (1ull << 20)
+#define MILLISECOND 1000000ull
+#define SECOND (1000 * MILLISECOND)
+#define MAX_DEVICES 64
+
+static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+static inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
+static inline uint64_t minus(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+static inline uint64_t plus(uint64_t a, uint64_t b) { return a + b < a ? UINT64_MAX : a + b; }
+static inline uint64_t times(uint64_t a, uint64_t b) { return b && a > UINT64_MAX / b ? UINT64_MAX : a * b; }
+
+static inline uint64_t now_ns(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+/* One grant of a share, and this process's place in its ledger. */
+struct share {
+    uint64_t limit_bytes, own_bytes;
+    char *ledger_path;
+    struct ledger *ledger;
+    unsigned slot;
+    struct share *next;
+};
+
+/* One GPU, with all that the container was granted on it. */
+struct gpu {
+    char uuid[41];
+    bool unlimited;
+    uint64_t limit_bytes;
+    unsigned percent; /* 100 or more: not throttled */
+    struct share *shares;
+    struct gpu *next;
+
+    /* The process's account, guarded by `mutex`. The ledgers hold the sum of the four parts. */
+    uint64_t allocated_bytes; /* asked for by calls */
+    uint64_t managed_bytes;   /* likewise, but never counted by NVML */
+    uint64_t cached_bytes;    /* reserved by pools and graphs */
+    uint64_t overhead_bytes;  /* whatever else NVML counts: contexts, modules, stacks, padding */
+    _Atomic uint64_t held_bytes;
+    uint64_t measured_at_ns;
+    unsigned calls_in_flight;
+    int device;
+    bool has_context, known_to_nvml;
+    struct pool *pools;
+};
+
+struct pool {
+    handle pool;
+    bool managed;
+    struct pool *next;
+};
+
+/* Guards the accounts and the table. Not held while the driver allocates, launches or synchronizes. */
+extern pthread_mutex_t mutex;
+static inline void unlock_at_exit(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
+#define LOCK(which) \
+    pthread_mutex_t *held __attribute__((cleanup(unlock_at_exit), unused)) = (pthread_mutex_lock(which), which)
+
+/* While any thread captures a graph, most queries would spoil the capture, unless made in relaxed mode. */
+static inline void exchange_capture_mode(int *mode) { DRIVER(cuThreadExchangeStreamCaptureMode)(mode); }
+#define RELAX_CAPTURE() \
+    int capture_mode __attribute__((cleanup(exchange_capture_mode))) = CAPTURE_RELAXED; \
+    exchange_capture_mode(&capture_mode)
+
+static inline bool is_capturing(handle stream) {
+    int capturing = 0;
+    return DRIVER(cuStreamIsCapturing)(stream, &capturing) != OK || capturing;
+}
+
+/* Defines a function and its per-thread twin from one macro, which gets the meaning of the null stream. */
+#define DEFINE_BOTH(DEFINE, name) DEFINE(name, NULL) DEFINE(name##_ptsz, PER_THREAD_STREAM)
+
+/* grants.c. A GPU is null where the container may use it without limit. */
+extern atomic_bool any_throttled;
+struct gpu *granted_gpus(void);
+struct gpu *limited_gpu_with_uuid(const char *uuid);
+status gpu_of_device(int device, struct gpu **gpu);
+status gpu_of_context(handle context, struct gpu **gpu);
+status current_gpu(struct gpu **gpu);
+
+/* Negative on the host, where the id means something else or nothing. */
+static inline int device_at(struct location location) {
+    return location.type == ON_DEVICE ? location.id : location.type == IN_PART_OF_DEVICE ? location.id & 0xff : -1;
+}
+
+static inline status gpu_at(struct location location, struct gpu **gpu) {
+    *gpu = NULL;
+    return device_at(location) < 0 ? OK : gpu_of_device(device_at(location), gpu);
+}
+
+/* ledger.c */
+bool ledger_join(struct share *share);
+bool ledgers_hold(struct gpu *gpu, uint64_t bytes, bool even_past_limit);
+uint64_t ledgers_used_bytes(struct gpu *gpu);
+void ledgers_reap(struct gpu *gpu);
+void ledgers_spend_time(struct gpu *gpu, uint64_t from_ns, uint64_t busy_ns);
+uint64_t ledgers_next_turn_ns(struct gpu *gpu);
+
+/* table.c: what the process holds, by kind and key. Callers hold `mutex`. */
+enum kind { EMPTY, MEMORY, ARRAY, PHYSICAL, MAPPING, CONTEXT, POOL };
+struct entry {
+    enum kind kind;
+    bool managed;
+    uint64_t key, bytes;
+    uint64_t link; /* MEMORY, ARRAY: the context. PHYSICAL: its references. MAPPING: the PHYSICAL's key. */
+    struct gpu *gpu;
+};
+struct entry *table_find(enum kind kind, uint64_t key);
+void table_put(struct entry entry);
+void table_remove(struct entry *entry);
+void table_remove_if(bool (*is_gone)(const struct entry *, const void *), const void *argument);
+void table_reset(void);
+
+/* account.c. Each of these takes `mutex` itself, and does nothing for a null GPU. */
+bool charge(const struct entry *entry);
+status keep(const struct entry *entry, status result);
+bool withdraw(enum kind kind, uint64_t key, struct entry *entry);
+status refund(const struct entry *entry, status result);
+void forget_context(struct gpu *gpu, handle context);
+enum depth { CACHES_ONLY, WITH_OVERHEAD };
+void update(struct gpu *gpu, enum depth depth);
+void trim(struct gpu *gpu);
+uint64_t held_bytes(struct gpu *gpu);
+bool grew_past_limit(struct gpu *gpu, uint64_t held_before);
+bool still_fits(struct gpu *gpu, uint64_t held_before, enum depth depth);
+
+/* nvml.c: false where NVML does not know this process, as under drivers that report host PIDs. */
+bool nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes);
+bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent);
+
+/* pools.c */
+extern atomic_bool any_graph_memory;
+status back_graph(handle graph, handle stream);
+void update_caches(void);
+
+/* compute.c */
+struct sample *begin_launch(handle stream);
+status end_launch(struct sample *sample, status result);
+void settle_launches(bool and_forget);
+void meters_reset(void);
+
+#pragma GCC visibility pop

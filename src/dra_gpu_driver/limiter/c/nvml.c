@@ -1,0 +1,53 @@
+/* What NVML has measured of this process. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "limiter.h"
+
+#define MOST_ROWS 4096
+#define SMALLEST_CONTEXT_BYTES (64 * MIB)
+
+/* The program may shut NVML down as often as it started it, or more often. */
+static bool find_device(const struct gpu *gpu, handle *device) {
+    return DRIVER(nvmlDeviceGetHandleByUUID)(gpu->uuid, device) == OK ||
+           (DRIVER(nvmlInit_v2)() == OK && DRIVER(nvmlDeviceGetHandleByUUID)(gpu->uuid, device) == OK);
+}
+
+bool nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes) {
+    handle device;
+    unsigned count = MOST_ROWS, self = (unsigned)getpid();
+    struct nvml_process *rows = malloc(count * sizeof *rows);
+    bool found = false;
+    if (rows && find_device(gpu, &device) && DRIVER(nvmlDeviceGetComputeRunningProcesses_v3)(device, &count, rows) == OK)
+        for (unsigned i = 0; i < count && !found; i++)
+            if ((found = rows[i].pid == self && rows[i].bytes != UINT64_MAX))
+                *bytes = rows[i].bytes;
+    free(rows);
+    return found;
+}
+
+/* Processes in other containers are not listed, but their memory gives them away. */
+static bool has_company(const struct gpu *gpu, handle device) {
+    struct nvml_memory_v2 memory = {.version = sizeof memory | 2u << 24};
+    uint64_t own_bytes;
+    return DRIVER(nvmlDeviceGetMemoryInfo_v2)(device, &memory) == OK && nvml_own_bytes(gpu, &own_bytes) &&
+           memory.used > own_bytes + SMALLEST_CONTEXT_BYTES;
+}
+
+/* False also for a process that is alone on its GPU: its events need no second opinion. */
+bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent) {
+    handle device;
+    unsigned count = MOST_ROWS, self = (unsigned)getpid(), own_rows = 0, sum = 0;
+    unsigned long long since_us = (now_ns(CLOCK_REALTIME) - last_ns) / 1000;
+    struct nvml_sample *rows = malloc(count * sizeof *rows);
+    if (rows && find_device(gpu, &device) && has_company(gpu, device) &&
+        DRIVER(nvmlDeviceGetProcessUtilization)(device, rows, &count, since_us) == OK)
+        for (unsigned i = 0; i < count; i++)
+            if (rows[i].pid == self && rows[i].busy_percent <= 100) {
+                sum += rows[i].busy_percent;
+                own_rows++;
+            }
+    free(rows);
+    *percent = own_rows ? (double)sum / own_rows : 0;
+    return sum > 0;
+}

@@ -1,0 +1,205 @@
+/* Pools and graphs keep memory after it is freed. They are charged what the driver says that they reserve. */
+#include <stdlib.h>
+
+#include "limiter.h"
+
+atomic_bool any_graph_memory;
+static atomic_bool any_pools;
+
+void update_caches(void) {
+    for (struct gpu *gpu = any_pools ? granted_gpus() : NULL; gpu; gpu = gpu->next)
+        if (!gpu->unlimited)
+            update(gpu, CACHES_ONLY);
+}
+
+static bool is_known(handle pool, struct gpu **gpu) {
+    LOCK(&mutex);
+    struct entry *entry = table_find(POOL, (uintptr_t)pool);
+    *gpu = entry ? entry->gpu : NULL;
+    return entry != NULL;
+}
+
+static status add_pool(handle pool, struct gpu *gpu, bool managed) {
+    LOCK(&mutex);
+    if (table_find(POOL, (uintptr_t)pool))
+        return OK;
+    if (gpu) {
+        struct pool *added = malloc(sizeof *added);
+        if (!added)
+            return OUT_OF_MEMORY;
+        *added = (struct pool){pool, managed, gpu->pools};
+        gpu->pools = added;
+        any_pools = true;
+    }
+    table_put((struct entry){.kind = POOL, .key = (uintptr_t)pool, .gpu = gpu});
+    return OK;
+}
+
+/* A pool on the host is charged nothing, unless its memory is managed and so can move to the GPU. */
+static status add_pool_at(handle pool, struct location location, int type) {
+    struct gpu *gpu = NULL;
+    bool managed = type == TYPE_MANAGED;
+    status result = managed && device_at(location) < 0 ? current_gpu(&gpu) : gpu_at(location, &gpu);
+    return result ?: add_pool(pool, gpu, managed);
+}
+
+status cuMemPoolCreate(handle *pool, const struct placement *placement) {
+    return DRIVER(cuMemPoolCreate)(pool, placement) ?: add_pool_at(*pool, placement->location, placement->type);
+}
+
+status cuMemGetDefaultMemPool(handle *pool, struct location *location, int type) {
+    return DRIVER(cuMemGetDefaultMemPool)(pool, location, type) ?: add_pool_at(*pool, *location, type);
+}
+
+status cuMemGetMemPool(handle *pool, struct location *location, int type) {
+    return DRIVER(cuMemGetMemPool)(pool, location, type) ?: add_pool_at(*pool, *location, type);
+}
+
+/* The only pools that no hook has seen yet are the devices' default ones, and imported ones. */
+static status gpu_of_pool(handle pool, struct gpu **gpu) {
+    if (is_known(pool, gpu))
+        return OK;
+    handle other;
+    for (int device = 0; DRIVER(cuDeviceGetDefaultMemPool)(&other, device) == OK; device++)
+        if (other == pool)
+            return gpu_of_device(device, gpu) ?: add_pool(pool, *gpu, false);
+    return OK;
+}
+
+status cuMemPoolTrimTo(handle pool, size_t bytes_to_keep) {
+    status result = DRIVER(cuMemPoolTrimTo)(pool, bytes_to_keep);
+    update_caches();
+    return result;
+}
+
+/* What is still allocated from the pool outlives it, and is then measured as overhead. */
+status cuMemPoolDestroy(handle pool) {
+    pthread_mutex_lock(&mutex);
+    status result = DRIVER(cuMemPoolDestroy)(pool);
+    struct entry *entry = result == OK ? table_find(POOL, (uintptr_t)pool) : NULL;
+    struct gpu *gpu = entry ? entry->gpu : NULL;
+    if (entry)
+        table_remove(entry);
+    if (gpu) {
+        struct pool **link = &gpu->pools;
+        while ((*link)->pool != pool)
+            link = &(*link)->next;
+        struct pool *removed = *link;
+        *link = removed->next;
+        free(removed);
+    }
+    pthread_mutex_unlock(&mutex);
+    update(gpu, WITH_OVERHEAD);
+    return result;
+}
+
+/* A captured allocation only adds a node to a graph, and the stream must be asked nothing else meanwhile. */
+static bool is_captured(handle stream) { return is_capturing(stream) && (any_graph_memory = true); }
+
+static status allocate(address *memory, size_t bytes, handle pool, handle stream) {
+    struct entry room = {.kind = EMPTY};
+    uint64_t reserved = 0, used = 0;
+    status result;
+    {
+        RELAX_CAPTURE();
+        if ((result = gpu_of_pool(pool, &room.gpu)) != OK)
+            return result;
+        if (room.gpu) {
+            DRIVER(cuMemPoolGetAttribute)(pool, POOL_RESERVED, &reserved);
+            DRIVER(cuMemPoolGetAttribute)(pool, POOL_USED, &used);
+        }
+    }
+    uint64_t held_before = held_bytes(room.gpu);
+    room.bytes = minus(bytes, minus(reserved, used));
+    if (!charge(&room))
+        return OUT_OF_MEMORY;
+    result = keep(&room, DRIVER(cuMemAllocFromPoolAsync)(memory, bytes, pool, stream));
+    /* A pool grows in chunks, and its spare memory may be too scattered to use. */
+    if (result != OK || !grew_past_limit(room.gpu, held_before) || still_fits(room.gpu, held_before, CACHES_ONLY))
+        return result;
+    DRIVER(cuMemFreeAsync)(*memory, stream);
+    DRIVER(cuStreamSynchronize)(stream);
+    trim(room.gpu);
+    return OUT_OF_MEMORY;
+}
+
+/* That of the stream's device, which need not be the calling thread's. Null where there is no limit. */
+static status current_pool(handle stream, handle *pool) {
+    RELAX_CAPTURE();
+    handle context;
+    struct gpu *gpu;
+    status result = DRIVER(cuStreamGetCtx)(stream, &context) ?: gpu_of_context(context, &gpu);
+    return result == OK && gpu ? DRIVER(cuDeviceGetMemPool)(pool, gpu->device) : result;
+}
+
+#define DEFINE_ALLOCATE(name, null_stream)                                                 \
+    status name(address *memory, size_t bytes, handle stream) {                            \
+        handle pool = NULL;                                                                \
+        stream = stream ?: null_stream;                                                    \
+        status result = is_captured(stream) ? OK : current_pool(stream, &pool);            \
+        return result ?: pool ? allocate(memory, bytes, pool, stream) : DRIVER(name)(memory, bytes, stream); \
+    }
+DEFINE_BOTH(DEFINE_ALLOCATE, cuMemAllocAsync)
+
+#define DEFINE_ALLOCATE_FROM(name, null_stream)                                            \
+    status name(address *memory, size_t bytes, handle pool, handle stream) {               \
+        stream = stream ?: null_stream;                                                    \
+        return is_captured(stream) ? DRIVER(name)(memory, bytes, pool, stream) : allocate(memory, bytes, pool, stream); \
+    }
+DEFINE_BOTH(DEFINE_ALLOCATE_FROM, cuMemAllocFromPoolAsync)
+
+/* Graphs */
+
+status cuGraphAddMemAllocNode(handle *node, handle graph, const handle *after, size_t count, void *parameters) {
+    any_graph_memory = true;
+    return DRIVER(cuGraphAddMemAllocNode)(node, graph, after, count, parameters);
+}
+
+status cuGraphAddNode(handle *node, handle graph, const handle *after, size_t count, int *type) {
+    any_graph_memory |= type && *type == NODE_ALLOCATES;
+    return DRIVER(cuGraphAddNode)(node, graph, after, count, type);
+}
+
+#define DEFINE_ADD_NODE(name)                                                              \
+    status name(handle *node, handle graph, const handle *after, const void *edges, size_t count, int *type) { \
+        any_graph_memory |= type && *type == NODE_ALLOCATES;                               \
+        return DRIVER(name)(node, graph, after, edges, count, type);                       \
+    }
+DEFINE_ADD_NODE(cuGraphAddNode_v2)
+DEFINE_ADD_NODE(cuGraphAddNode_v3)
+
+/* An upload backs a graph's allocations without running it, so what it needs shows while it can be refused. */
+status back_graph(handle graph, handle stream) {
+    uint64_t held_before[MAX_DEVICES];
+    struct gpu *gpus = granted_gpus(), *gpu;
+    int count = 0;
+    for (gpu = gpus; gpu && count < MAX_DEVICES; gpu = gpu->next)
+        held_before[count++] = held_bytes(gpu);
+    /* The second time, the caches have been emptied. */
+    for (int attempt = 0; attempt < 2; attempt++) {
+        status result = DRIVER(cuGraphUpload)(graph, stream);
+        struct gpu *over = NULL;
+        gpu = gpus;
+        for (int i = 0; result == OK && i < count; i++, gpu = gpu->next) {
+            update(gpu->unlimited ? NULL : gpu, CACHES_ONLY);
+            over = grew_past_limit(gpu, held_before[i]) ? gpu : over;
+        }
+        if (!over)
+            return result;
+        DRIVER(cuStreamSynchronize)(stream);
+        trim(over);
+    }
+    return OUT_OF_MEMORY;
+}
+
+#define DEFINE_UPLOAD(name, null_stream)                                                   \
+    status name(handle graph, handle stream) { return back_graph(graph, stream ?: null_stream); }
+DEFINE_BOTH(DEFINE_UPLOAD, cuGraphUpload)
+
+status cuDeviceGraphMemTrim(int device) {
+    struct gpu *gpu;
+    status result = DRIVER(cuDeviceGraphMemTrim)(device) ?: gpu_of_device(device, &gpu);
+    if (result == OK)
+        update(gpu, CACHES_ONLY);
+    return result;
+}

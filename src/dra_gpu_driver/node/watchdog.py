@@ -1,0 +1,158 @@
+"""The second line, for what gets past the limiter. It trusts NVML and /proc, and never reads a ledger."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import NoReturn
+
+from dra_gpu_driver.hardware import procfs
+from dra_gpu_driver.hardware.nvml_use import limit_cgroup, read_processes
+from dra_gpu_driver.model.claims import ClaimRef
+from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.model.grants import Grant, Plan
+from dra_gpu_driver.model.processes import GpuProcess
+from dra_gpu_driver.model.quantity import MIB
+from dra_gpu_driver.node.settings import Settings
+from dra_gpu_driver.prepare.store import ClaimStore
+from dra_gpu_driver.usage.judge import Judge
+from dra_gpu_driver.usage.live import Overuse, find_overuse, limit_of
+
+log = logging.getLogger(__name__)
+
+ROUND_SECONDS = 5
+_REPEAT_WARNING_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Round:
+    plans: Sequence[Plan] = ()
+    processes: Sequence[GpuProcess] = ()
+    overuses: Sequence[Overuse] = ()
+
+
+class Watchdog:
+    def __init__(
+        self, settings: Settings, store: ClaimStore, warn: Callable[[ClaimRef, str, str], None]
+    ) -> None:
+        """`warn` takes a claim, a reason and a message, and must not wait for the API server."""
+        self._settings = settings
+        self._store = store
+        self._warn = warn
+        self._procfs_root = settings.host_root / "proc"
+        self._limited_cgroups: set[tuple[str, PurePosixPath, int]] = set()
+        self._warned_at: dict[object, float] = {}
+        self.latest = Round()
+        self.kills = 0
+
+    def watch(
+        self, gpus: Sequence[Gpu], nvml_session: Callable[[], AbstractContextManager[None]]
+    ) -> NoReturn:
+        judge = Judge({gpu.uuid: gpu.memory_bytes for gpu in gpus})
+        claims = procfs.source_of(self._settings.claims_dir)
+        while True:
+            self.latest = Round()
+            time.sleep(ROUND_SECONDS)
+            try:
+                # NVML is let go of on a node without claims, so that its GPUs can be reset.
+                if self._store.plans():
+                    with nvml_session():
+                        while plans := self._store.plans():
+                            self._check(plans, gpus, claims, judge)
+                            time.sleep(ROUND_SECONDS)
+            except DriverError as error:
+                self._log_rarely(error)
+
+    def _check(self, plans: Sequence[Plan], gpus: Sequence[Gpu], claims: procfs.Source, judge: Judge) -> None:
+        grants = {grant.id: grant for plan in plans for grant in plan.grants}
+        owners = {grant.id: plan.claim for plan in plans for grant in plan.grants}
+        identified = [self._identify(process, claims, grants) for process in self._read_processes(gpus)]
+        processes = [process for process, _ in identified]
+        overuses = find_overuse(processes, grants)
+        self.latest = Round(plans, processes, overuses)
+        self._limit_cgroups(identified, grants)
+        self._store.shrink_ledgers()
+
+        def warn(overuse: Overuse, reason: str, message: str) -> None:
+            figures = f"{overuse.used_bytes // MIB} MiB of {overuse.gpu_uuid} are in use, and the limit is"
+            for claim in {owners[grant_id] for grant_id in overuse.grant_ids}:
+                self._warn(claim, reason, f"{figures} {overuse.limit_bytes // MIB} MiB. {message}")
+
+        for overuse in overuses:
+            if self._is_news(overuse.grant_ids):
+                warn(overuse, "GPUMemoryOverLimit", "Use less GPU memory, or claim more.")
+        for overuse, process in judge.to_end(overuses, grants, time.monotonic()):
+            if self._settings.over_limit == "kill" and self._kill(process, claims, grants):
+                warn(
+                    overuse,
+                    "GPUProcessKilled",
+                    f"Process {process.pid} was killed: it took other shares' memory.",
+                )
+
+    def _read_processes(self, gpus: Sequence[Gpu]) -> Iterator[GpuProcess]:
+        for gpu in gpus:
+            try:
+                yield from read_processes(gpu.uuid, ROUND_SECONDS)
+            except DriverError as error:
+                self._log_rarely(error)
+
+    def _identify(
+        self, process: GpuProcess, claims: procfs.Source, grants: Mapping[str, Grant]
+    ) -> tuple[GpuProcess, PurePosixPath | None]:
+        with suppress(OSError), procfs.opened(self._procfs_root, process.pid) as live:
+            return replace(process, grant_ids=_grant_ids(live, process, claims, grants)), live.cgroup()
+        return process, None
+
+    def _kill(self, process: GpuProcess, claims: procfs.Source, grants: Mapping[str, Grant]) -> bool:
+        try:
+            with procfs.opened(self._procfs_root, process.pid) as live:
+                # The PID may have been reused, or be of another namespace than this /proc's.
+                if _grant_ids(live, process, claims, grants) != process.grant_ids or not live.uses_cuda():
+                    return False
+                live.kill()
+        except OSError as error:
+            self._log_rarely(DriverError(f"cannot kill process {process.pid}: {error}"))
+            return False
+        self.kills += 1
+        return True
+
+    def _limit_cgroups(
+        self, identified: Sequence[tuple[GpuProcess, PurePosixPath | None]], grants: Mapping[str, Grant]
+    ) -> None:
+        members = defaultdict(set)
+        for process, cgroup in identified:
+            members[process.gpu_uuid, cgroup].add(process.grant_ids)
+        wanted = {
+            (gpu_uuid, cgroup, limit)
+            for (gpu_uuid, cgroup), (grant_ids, *others) in members.items()
+            # A cgroup whose processes differ in their grants is not one container's.
+            if cgroup and not others and (limit := limit_of(grant_ids, grants))
+        }
+        for gpu_uuid, cgroup, limit in wanted - self._limited_cgroups:
+            try:
+                limit_cgroup(gpu_uuid, self._settings.sysfs_root / "fs/cgroup" / cgroup, limit)
+            except DriverError as error:
+                log.warning("%s", error)
+        self._limited_cgroups = wanted
+
+    def _is_news(self, topic: object) -> bool:
+        now = time.monotonic()
+        self._warned_at = {
+            key: at for key, at in self._warned_at.items() if now - at < _REPEAT_WARNING_SECONDS
+        }
+        return self._warned_at.setdefault(topic, now) == now
+
+    def _log_rarely(self, error: DriverError) -> None:
+        if self._is_news(str(error)):
+            log.warning("%s", error)
+
+
+def _grant_ids(
+    live: procfs.Process, process: GpuProcess, claims: procfs.Source, grants: Mapping[str, Grant]
+) -> frozenset[str]:
+    names = (path.name for path in live.mounted_from(claims))
+    return frozenset(name for name in names if name in grants and grants[name].gpu_uuid == process.gpu_uuid)
