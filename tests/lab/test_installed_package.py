@@ -54,6 +54,12 @@ def test_a_wheel_built_from_the_source_archive_runs_the_demo(source, tmp_path):
 
     report = json.loads(run(command, "demo", "-o", "json", cwd=tmp_path))
 
+    assert [attempt["outcome"] == "CUDA_SUCCESS" for attempt in report.pop("limit")] == [
+        True,
+        True,
+        False,
+        True,
+    ]
     assert {scene: [len(view["gpus"]) for view in views] for scene, views in report.items()} == {
         "share": [1, 1],
         "count": [2],

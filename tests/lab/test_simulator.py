@@ -110,7 +110,7 @@ show(back.decode(), refused, twice, [n >> 20 for n in (*while_held, *ok(driver.c
         "hello",
         "CUDA_ERROR_OUT_OF_MEMORY",
         "CUDA_ERROR_INVALID_VALUE",
-        [574, 14910, 14910, 14910],
+        [318, 14910, 14654, 14910],
     ]
 
 
@@ -120,7 +120,7 @@ def test_processes_compete_for_memory_until_one_is_killed(machine):
         assert json.loads(holder.stdout.readline()) == ["CUDA_SUCCESS"]
         assert machine.run(try_10_gib) == ["CUDA_ERROR_OUT_OF_MEMORY"]
         used = machine.smi("--query-gpu=memory.used", "--format=csv,noheader,nounits").stdout
-        assert used.split() == ["0", "0", "10240", "0", "0"]
+        assert used.split() == ["0", "0", "10496", "0", "0"]
         holder.kill()
 
     assert machine.run(try_10_gib) == ["CUDA_SUCCESS"]

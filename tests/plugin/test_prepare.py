@@ -107,8 +107,8 @@ def test_simultaneous_and_repeated_prepares_give_one_answer_and_rewrite_nothing(
 
 def test_the_claims_of_one_call_run_in_parallel_and_hold_up_no_other_call(plugin):
     first, second, third = (plugin.claim(name, plugin.share()) for name in "abc")
-    pipes = [block_reads_of_its_record(plugin, claim) for claim in (first, second)]
     plugin.start()
+    pipes = [block_reads_of_its_record(plugin, claim) for claim in (first, second)]
 
     with ThreadPoolExecutor() as threads:
         stuck = threads.submit(plugin.prepare, first, second)
@@ -122,8 +122,8 @@ def test_the_claims_of_one_call_run_in_parallel_and_hold_up_no_other_call(plugin
 
 def test_a_prepare_that_the_kubelet_gave_up_on_cannot_undo_an_unprepare(plugin):
     claim = plugin.claim("c", plugin.share())
-    pipe = block_reads_of_its_record(plugin, claim)
     plugin.start()
+    pipe = block_reads_of_its_record(plugin, claim)
     for _ in range(3):
         with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
             plugin.prepare(claim, timeout=1)

@@ -50,9 +50,9 @@ class Plugin:
         metadata = {"name": self.node, "labels": {"kubernetes.io/hostname": self.node}}
         self.space.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status})
 
-    def install(self, gpus):
+    def install(self, gpus, *driver_version):
         self.gpus = assemble(parse_gpu_list(gpus), seed="test") if isinstance(gpus, str) else gpus
-        write_driver_root(self.driver_root, self.gpus)
+        write_driver_root(self.driver_root, self.gpus, *driver_version)
 
     def command(self, *flags):
         return [

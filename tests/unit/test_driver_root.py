@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.hardware.driver_root import DriverRoot
 from dra_gpu_driver.hardware.sysfs import topology_attributes
-from dra_gpu_driver.lab.built import BUILT
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.inventory import HostFile
 

@@ -135,7 +135,7 @@ RESULTS = st.builds(
 def test_no_edit_of_any_claim_can_override_another(claims, odd_path):
     """So the order in which a runtime applies them cannot matter."""
     files = DriverFiles((DeviceNode("/dev/nvidiactl", 195, 255),), (HostFile(odd_path, "libcuda.so.1"),))
-    renderer = SpecRenderer(Inventory(tuple(GPUS.values()), files))
+    renderer = SpecRenderer(Inventory(tuple(GPUS.values()), files), Path("/limiter"))
     plans = [plan(*results, uid=f"uid-{number}") for number, results in enumerate(claims)]
     specs = [json.loads(renderer.render(each, Path("/claims", each.claim.uid))) for each in plans]
 
@@ -153,6 +153,9 @@ def test_no_edit_of_any_claim_can_override_another(claims, odd_path):
     assert {key for key in merged if key.startswith("/dev/")} == {"/dev/nvidiactl"} | {
         f"/dev/nvidia{GPUS[each['device']].minor}" for results in claims for each in results
     }
+    shares = sum(grant.access == "share" for each in plans for grant in each.grants)
+    assert sum(key.startswith("/etc/dra-gpu/ledgers/") for key in merged) == shares
+    assert ("/etc/ld.so.preload" in merged) == ("/etc/dra-gpu/limiter.so" in merged) == (shares > 0)
     assert merged["NVIDIA_VISIBLE_DEVICES"] == "void"
     assert merged["/usr/lib64/libcuda.so.1"]["hostPath"] == odd_path
     assert [decode_record(encode_record(each)) for each in plans] == plans

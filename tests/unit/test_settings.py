@@ -35,6 +35,7 @@ def test_the_defaults():
         "sysfs_root": Path("/sys"),
         "slots": 16,
         "placeholders": "auto",
+        "over_limit": "kill",
         "http_address": None,
         "log_level": "info",
     }

@@ -1,0 +1,124 @@
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+LIMIT_MIB = 6144
+# NVML also counts a few MiB for the device itself, and kernels load lazily after the last allocation.
+SLACK_MIB = 64
+
+
+def needs(module):
+    return pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed")
+
+
+def torch_case(mode, allocator=""):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
+    return pytest.param(["pytorch", mode], env, marks=needs("torch"), id=f"torch {mode} {allocator}")
+
+
+@needs("pynvml")
+def test_discovery_agrees_with_nvidia_smi(gpu):
+    from dra_gpu_driver.hardware.nvml import read_gpus
+
+    survey = read_gpus(Path("libnvidia-ml.so.1"), Path("/sys"))
+
+    (found,) = (each for each in survey.gpus if each.uuid == gpu.uuid)
+    print(found)
+    assert (survey.driver_version, found.attributes["productName"]) == (
+        gpu.query("driver_version"),
+        gpu.query("name"),
+    )
+    usable_mib = int(gpu.query("memory.total")) - int(gpu.query("memory.reserved"))
+    assert found.memory_bytes >> 20 == pytest.approx(usable_mib, abs=2)
+
+
+def test_nvidia_smi_shows_the_share(gpu):
+    query = ["nvidia-smi", "-i", gpu.uuid, "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+
+    assert int(subprocess.check_output(query, env=gpu.environment(gpu.share(LIMIT_MIB)))) == LIMIT_MIB
+
+
+@pytest.mark.parametrize(
+    ("workload", "env"),
+    [
+        pytest.param(["driver_api", "cuMemAlloc_v2"], {}, id="driver"),
+        pytest.param(["driver_api", "cuMemAllocManaged", 1], {}, id="driver managed"),
+        pytest.param(["driver_api", "cuMemAllocAsync", None], {}, id="driver async"),
+        torch_case("eager"),
+        torch_case("eager", "expandable_segments:True"),
+        torch_case("eager", "backend:cudaMallocAsync"),
+        torch_case("graphs"),
+        torch_case("graphs", "backend:cudaMallocAsync"),
+        torch_case("compile"),
+        pytest.param(
+            ["jax_arrays"], {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}, marks=needs("jax"), id="jax"
+        ),
+        pytest.param(["cupy_arrays"], {}, marks=needs("cupy"), id="cupy"),
+    ],
+)
+def test_it_is_stopped_at_the_limit_and_can_use_nearly_all_of_it(gpu, workload, env):
+    idle_mib = int(gpu.query("memory.used"))
+
+    mib = gpu.start(gpu.share(LIMIT_MIB), *workload, **env).result()
+
+    really_used = int(gpu.query("memory.used")) - idle_mib
+    print(mib, "really used:", really_used)
+    assert mib["total"] == LIMIT_MIB
+    assert 0 < LIMIT_MIB - mib["room"] < 1536
+    assert 0.95 * mib["room"] <= mib["got"] <= LIMIT_MIB
+    assert really_used <= LIMIT_MIB + SLACK_MIB
+
+
+@needs("jax")
+def test_jax_sizes_its_pool_by_the_share(gpu):
+    assert gpu.run(gpu.share(LIMIT_MIB), "jax_preallocation") == pytest.approx(0.75 * LIMIT_MIB, rel=0.1)
+
+
+@needs("torch")
+def test_free_memory_falls_after_an_allocation_as_vllm_expects(gpu):
+    assert gpu.run(gpu.share(LIMIT_MIB), "free_memory_drop", 1024) == pytest.approx(1024, abs=32)
+
+
+def test_two_tenants_each_get_their_own_and_a_kill_gives_it_back(gpu):
+    small, large = gpu.share(2048), gpu.share(LIMIT_MIB)
+    tenants = [gpu.start(share, "driver_api", "cuMemAlloc_v2") for share in (small, large)]
+    results = [tenant.result() for tenant in tenants]
+
+    assert [mib["total"] for mib in results] == [2048, LIMIT_MIB]
+    assert all(0 <= mib["room"] - mib["got"] < 128 for mib in results)
+    tenants[1].stop()
+    assert gpu.run(large, "driver_api", "cuMemAlloc_v2")["got"] == results[1]["got"]
+
+
+@needs("torch")
+@pytest.mark.parametrize("as_graph", [False, True], ids=["kernels", "graphs"])
+def test_compute_is_within_5_points_of_the_share(gpu, as_graph):
+    alone = gpu.run(None, "multiply", as_graph, 2)
+
+    received = [100 * gpu.run(gpu.share(2048, n), "multiply", as_graph, 3) / alone for n in (25, 50, 75)]
+
+    print(received)
+    assert received == pytest.approx([25, 50, 75], abs=5)
+
+
+@needs("torch")
+def test_compute_side_by_side(gpu):
+    alone = gpu.run(None, "multiply", False, 2)
+    tenants = [gpu.start(gpu.share(2048, n), "multiply", False, 8) for n in (25, 50)]
+
+    received = [100 * tenant.result() / alone for tenant in tenants]
+
+    print(received)
+    assert received == pytest.approx([25, 50], abs=5)
+
+
+@needs("torch")
+def test_a_training_loop_is_under_1_percent_slower(gpu):
+    rounds = [(gpu.run(None, "train"), gpu.run(gpu.share(8192), "train")) for _ in range(2)]
+
+    plain, limited = map(max, zip(*rounds, strict=True))
+
+    print(f"overhead: {100 * (1 - limited / plain):.2f}%")
+    assert limited > 0.99 * plain

@@ -1,0 +1,151 @@
+"""Ordinary GPU programs that know nothing of the limiter. Usage: workloads.py FUNCTION JSON_ARGUMENTS"""
+
+import ctypes
+import json
+import sys
+import time
+
+MIB = 1 << 20
+CHUNK = 64 * MIB
+# Bounds a run in which the limiter fails, so that it never asks for more than a small card has.
+MOST_CHUNKS = 128
+kept = []
+
+
+def fill(memory_info, allocate, out_of_memory):
+    free, total = memory_info()
+    try:
+        while len(kept) < MOST_CHUNKS:
+            kept.append(allocate())
+    except out_of_memory as error:
+        if "memory" not in str(error).lower():
+            raise
+    return {"total": total // MIB, "room": free // MIB, "got": len(kept) * CHUNK // MIB}
+
+
+def driver_memory_info():
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    sizes = ctypes.c_size_t(), ctypes.c_size_t()
+    assert not cuda.cuInit(0)
+    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not cuda.cuCtxSetCurrent(context)
+    assert not cuda.cuMemGetInfo_v2(*map(ctypes.byref, sizes))
+    return [size.value for size in sizes]
+
+
+def driver_api(call, *flags):
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def allocate():
+        if status := cuda[call](ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(CHUNK), *flags):
+            raise MemoryError("out of memory" if status == 2 else f"status {status}")
+
+    return fill(driver_memory_info, allocate, MemoryError)
+
+
+def pytorch(mode):
+    import torch
+
+    def chunk():
+        return torch.ones(CHUNK, dtype=torch.uint8, device="cuda")
+
+    def in_graph():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            tensor = chunk()
+        graph.replay()
+        torch.cuda.synchronize()
+        return graph, tensor
+
+    def compiled():
+        return doubled(seed)
+
+    if mode == "compile":
+        doubled, seed = torch.compile(lambda x: x + x), chunk()
+    allocate = {"eager": chunk, "graphs": in_graph, "compile": compiled}[mode]
+    allocate()  # loads its kernels
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    assert torch.cuda.get_device_properties(0).total_memory == torch.cuda.mem_get_info()[1]
+    return fill(torch.cuda.mem_get_info, allocate, RuntimeError)
+
+
+def jax_arrays():
+    import jax
+
+    def allocate():
+        return jax.numpy.ones(CHUNK, "uint8").block_until_ready()
+
+    assert allocate().device.platform == "gpu"
+    return fill(driver_memory_info, allocate, Exception)
+
+
+def jax_preallocation():
+    import jax
+
+    return jax.numpy.ones(8).block_until_ready().device.memory_stats()["bytes_limit"] // MIB
+
+
+def cupy_arrays():
+    import cupy
+
+    cupy.ones(8, "uint8")
+    return fill(cupy.cuda.runtime.memGetInfo, lambda: cupy.ones(CHUNK, "uint8"), MemoryError)
+
+
+def free_memory_drop(mib):
+    import torch
+
+    before = torch.cuda.mem_get_info()[0]
+    kept.append(torch.empty(mib * MIB, dtype=torch.uint8, device="cuda"))
+    return (before - torch.cuda.mem_get_info()[0]) // MIB
+
+
+def steps_per_second(step, seconds):
+    import torch
+
+    count, started = 0, time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        for _ in range(10):
+            step()
+        torch.cuda.synchronize()
+        count += 10
+    return count / (time.perf_counter() - started)
+
+
+def multiply(as_graph, seconds):
+    """In float32 and on zeros, which stays clear of the power cap: a card that rests would clock higher."""
+    import torch
+
+    matrix, product = (torch.zeros(4096, 4096, device="cuda") for _ in range(2))
+
+    def step():
+        torch.matmul(matrix, matrix, out=product)
+
+    step()
+    if as_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        step = graph.replay
+    steps_per_second(step, seconds)
+    return steps_per_second(step, seconds)
+
+
+def train():
+    import torch
+
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 4).cuda()
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(32, 256, 512, device="cuda")
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return max(steps_per_second(step, 1) for _ in range(6))
+
+
+if __name__ == "__main__":
+    print("result", json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))), flush=True)
+    sys.stdin.read()

@@ -1,0 +1,80 @@
+"""The ceiling must hold on any machine. The floors here are loose; benchmarks/ has the accuracy."""
+
+import pytest
+
+
+def held_to(percent, measured):
+    return percent * 0.6 < measured < percent + 5
+
+
+@pytest.mark.parametrize(
+    ("way", "milliseconds"),
+    [
+        ("kernel", 0.2),
+        ("kernel", 30),
+        ("cooperative", 2),
+        ("configured", 2),
+        ("graph", 8),
+        ("synchronized", 2),
+        ("two_streams", 4),
+    ],
+)
+@pytest.mark.parametrize("per_thread", ["", "1"], ids=["legacy stream", "per-thread stream"])
+def test_every_way_of_launching_is_held_to_the_share(node, way, milliseconds, per_thread):
+    env = {"CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": "1"} if per_thread else {}
+    tenant = node.tenant(node.grant(1024, compute=25), **env)
+
+    assert held_to(25, tenant(f"busy_percent({way}, {milliseconds}, 1.5)"))
+
+
+@pytest.mark.parametrize("computes", [[None], [100], [60, 40], [10, None]], ids=str)
+def test_without_a_ceiling_a_launch_never_waits(node, computes):
+    tenant = node.tenant(*(node.grant(1024, compute) for compute in computes))
+
+    # An hour of work is queued at once.
+    assert tenant("len([launch() for launch in [kernel(3600)] * 1000])") == 1000
+
+
+def test_shares_of_one_gpu_add(node):
+    assert held_to(50, node.tenant(node.grant(1024, 10), node.grant(1024, 40))("busy_percent(kernel, 2, 2)"))
+
+
+def test_the_processes_of_a_share_have_one_ceiling(node):
+    share = node.grant(2048, compute=30)
+    tenants = [node.tenant(share) for _ in range(3)]
+
+    for tenant in tenants:
+        tenant.send("busy_percent(kernel, 2, 3)")
+
+    assert held_to(30, sum(tenant.reply() for tenant in tenants))
+
+
+def test_time_that_a_neighbour_takes_is_not_charged(node):
+    tenant, neighbour = node.tenant(node.grant(1024, compute=20)), node.outsider()
+    neighbour.send("busy_percent(synchronized, 16, 600)")
+    tenant("busy_percent(synchronized, 8, 6)")
+
+    assert held_to(20, tenant("busy_percent(synchronized, 8, 3)"))
+
+
+@pytest.mark.parametrize("neighbours", [0, 1])
+def test_idle_time_is_not_saved_up(node, neighbours):
+    for _ in range(neighbours):
+        node.outsider()
+    tenant = node.tenant(node.grant(1024, compute=25))
+    tenant("synchronized(1)(), time.sleep(2)")
+
+    assert held_to(25, tenant("busy_percent(kernel, 2, 1)"))
+
+
+def test_a_kernel_that_never_ends_does_not_block_launches(node):
+    tenant = node.tenant(node.grant(1024, compute=25))
+
+    assert tenant("len([launch() for launch in [kernel(3_600_000)] + [kernel(0)] * 3])") == 4
+
+
+def test_throttling_goes_on_in_a_new_context(node):
+    tenant = node.tenant(node.grant(1024, compute=25))
+    tenant("busy_percent(kernel, 2, 0.2), kernel(2)(), ok(cu.cuDevicePrimaryCtxRelease(0)), use()")
+
+    assert held_to(25, tenant("busy_percent(kernel, 2, 1.5)"))

@@ -1,0 +1,25 @@
+"""Keeps the GPU suite's own machinery working between runs on hardware. This proves nothing about a GPU."""
+
+import os
+import subprocess
+import sys
+
+from support.examples import REPOSITORY
+from support.tenants import driver_environment
+
+
+def test_the_parts_without_frameworks_pass_on_the_simulated_driver(node):
+    env = driver_environment(node.driver_root) | {"PATH": f"{node.driver_root}/usr/bin:{os.environ['PATH']}"}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "gpu_tests",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={node.directory}/t",
+    ]
+
+    done = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True, check=False)
+
+    assert (done.returncode, " 6 passed" in done.stdout) == (0, True), done.stdout

@@ -1,0 +1,140 @@
+"""The limiter and the watchdog, in real pods."""
+
+import pytest
+
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.observe import allocator
+from dra_gpu_driver.model.errors import DriverError
+
+from support.manifests import GIB, MIB, attribute, claim, container, pod, request, workload
+from support.space import plugin_page
+
+GRANTED, REFUSED = "CUDA_SUCCESS", "CUDA_ERROR_OUT_OF_MEMORY"
+# This puts the driver in front of the limiter.
+PAST_THE_LIMITER = ("env", "LD_PRELOAD=libcuda.so.1")
+
+
+def on(uuid):
+    return f'{attribute("uuid")} == "{uuid}"'
+
+
+def totals_mib(space, pod_name, container_name="main"):
+    query = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    return [int(line) for line in space.kubectl("exec", pod_name, "-c", container_name, "--", *query).split()]
+
+
+def series(lab, name, namespace):
+    lines = plugin_page(lab, "/metrics").splitlines()
+    found = (
+        line.rsplit(" ", 1) for line in lines if line.startswith(f"dra_gpu_{name}{{") and namespace in line
+    )
+    return {labels.partition("{")[2][:-1]: float(value) for labels, value in found}
+
+
+def test_pods_and_users_of_one_share_have_one_limit_with_no_environment(space, lab):
+    nobody = {"runAsUser": 65534, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
+    space.create(
+        claim("c", request(memory="4Gi")),
+        pod("root", container("main", "c")),
+        pod("nobody", container("main", "c", securityContext=nobody)),
+    )
+    space.view("root"), space.view("nobody")
+
+    with allocator(lab, space.name, "nobody", "main", "env", "-i") as second:
+        assert second(100) == (GRANTED, 3740, 4096)
+        with allocator(lab, space.name, "root", "main") as first:
+            assert first(3000) == (GRANTED, 484, 4096)
+            assert [second(600), second(484)] == [(REFUSED, 484, 4096), (GRANTED, 0, 4096)]
+            space.kubectl("exec", "root", "--", "killall", "-9", "gpu-alloc")
+        assert second(3256) == (GRANTED, 0, 4096)
+
+
+def test_a_share_keeps_its_limit_beside_whole_and_admin_access_in_either_order(space, uuids):
+    names = ["one", "two", "whole", "admin"]
+    space.create(
+        claim("one", request(memory="1Gi", where=on(uuids[0]))),
+        claim("two", request(memory="2Gi", where=on(uuids[0]))),
+        claim("whole", request(where=on(uuids[2]))),
+        claim("admin", request(admin=True, memory=0, slots=0, where=on(uuids[3]))),
+        pod("forward", container("main", *names)),
+    )
+    space.view("forward")
+    space.create(pod("backward", container("main", *reversed(names))))
+    space.view("backward")
+
+    assert totals_mib(space, "forward") == totals_mib(space, "backward") == [3072, 15360, 81559]
+
+
+def test_whole_gpus_and_admin_access_get_no_limiter(space):
+    space.create(
+        claim(
+            "c",
+            request("share", memory="1Gi"),
+            request("whole"),
+            request("admin", admin=True, memory=0, slots=0),
+        ),
+        pod("p", *(container(name, f"c/{name}") for name in ("share", "whole", "admin"))),
+    )
+    space.view("p", "share")
+
+    def limiter_files(name):
+        script = "ls -d /etc/ld.so.preload /etc/dra-gpu/l* 2>&- | xargs"
+        return space.kubectl("exec", "p", "-c", name, "--", "sh", "-c", script).split()
+
+    assert limiter_files("share") == ["/etc/dra-gpu/ledgers", "/etc/dra-gpu/limiter.so", "/etc/ld.so.preload"]
+    assert limiter_files("whole") == limiter_files("admin") == []
+
+
+def test_use_is_exported_by_claim_and_pod_until_the_claim_ends(space, lab, uuids):
+    space.run(*workload("c", request(memory="4Gi")))
+    labels = f'claim="c",namespace="{space.name}",request="gpu",uuid="{uuids[0]}"'
+
+    with allocator(lab, space.name, "c", "main") as allocate:
+        allocate(1000)
+        scribble = "for f in /etc/dra-gpu/ledgers/*; do head -c 3000000 /dev/urandom 1<> $f; done"
+        space.kubectl("exec", "c", "--", "sh", "-c", scribble)
+
+        wait_for(
+            "the use", lambda: series(lab, "claim_memory_used_bytes", space.name) == {labels: 1256 * MIB}, 30
+        )
+        assert series(lab, "claim_memory_limit_bytes", space.name) == {labels: 4 * GIB}
+        assert series(lab, "claim_over_limit", space.name) == {labels: 0}
+    pod_labels = f'access="share",claim="c",namespace="{space.name}",pod="c",request="gpu",uuid="{uuids[0]}"'
+    assert wait_for("the pod", lambda: series(lab, "pod_info", space.name), 30) == {pod_labels: 1}
+    size = ("exec", "c", "--", "sh", "-c", "cat /etc/dra-gpu/ledgers/* | wc -c")
+    wait_for("the ledger to be cut back", lambda: space.kubectl(*size).strip() == "8192", 30)
+
+    space.kubectl("delete", "pod/c")
+    assert space.name not in plugin_page(lab, "/metrics")
+
+
+def test_a_process_past_the_limiter_is_reported_and_killed_only_if_it_harms_a_neighbour(space, lab, uuids):
+    space.create(
+        *workload("thief", request(memory="1Gi", where=on(uuids[0]))),
+        *workload("victim", request(memory="20Gi", where=on(uuids[0]))),
+        *workload("harmless", request(memory="1Gi", where=on(uuids[1]))),
+        *workload("bystander", request(memory="1Gi", where=on(uuids[1]))),
+    )
+    for name in ("thief", "victim", "harmless", "bystander"):
+        space.view(name)
+
+    with (
+        allocator(lab, space.name, "harmless", "main", *PAST_THE_LIMITER) as harmless,
+        allocator(lab, space.name, "thief", "main", *PAST_THE_LIMITER) as thief,
+        allocator(lab, space.name, "thief", "main") as thiefs_sibling,
+        allocator(lab, space.name, "victim", "main") as victim,
+    ):
+        assert [each(mib)[0] for each, mib in ((harmless, 8000), (thiefs_sibling, 2), (thief, 8000))] == [
+            GRANTED
+        ] * 3
+        assert victim(20000)[0] == REFUSED
+        assert f"8514 MiB of {uuids[0]} are in use, and the limit is 1024 MiB" in space.event(
+            "thief", "GPUMemoryOverLimit"
+        )
+        assert sorted(series(lab, "claim_over_limit", space.name).values()) == [0, 0, 1, 1]
+
+        assert "was killed" in space.event("thief", "GPUProcessKilled")
+
+        assert [victim(20000)[0], harmless(2)[0], thiefs_sibling(2)[0]] == [GRANTED] * 3
+        with pytest.raises(DriverError, match="has ended"):
+            thief(2)

@@ -1,0 +1,47 @@
+"""A container's limiter files in a plain directory. It needs only Python and gcc, for the GPU suite."""
+
+import secrets
+import shutil
+import subprocess
+from pathlib import Path
+
+import dra_gpu_driver
+from dra_gpu_driver.limiter import layout
+from dra_gpu_driver.model.claims import ClaimRef
+from dra_gpu_driver.model.grants import Access, Grant
+
+LIMITER_SOURCES = Path(dra_gpu_driver.__file__).parent / "limiter/c"
+
+
+def build_limiter(output, *flags):
+    sources = sorted(path.name for path in LIMITER_SOURCES.glob("*.c"))
+    subprocess.run(
+        ["gcc", "@flags", "-Werror", *flags, *sources, "-o", output], cwd=LIMITER_SOURCES, check=True
+    )
+    return output
+
+
+def grant(gpu_uuid, mib=None, compute=None):
+    access = Access.SHARE if mib else Access.WHOLE
+    return Grant(
+        secrets.token_hex(8), "gpu", gpu_uuid.lower(), None, gpu_uuid, access, mib and mib << 20, compute
+    )
+
+
+def ledger_path(node_dir, share):
+    return node_dir / f"{share.id}.ledger"
+
+
+def lay_out(node_dir, limiter, *grants):
+    """Returns the library to preload. Containers in one `node_dir` with the same grant share its ledger."""
+    directory = node_dir / secrets.token_hex(4)
+    for name in (layout.GRANTS, layout.LEDGERS):
+        (directory / name).mkdir(parents=True)
+    for each in grants:
+        (directory / layout.GRANTS / each.id).write_bytes(each.file_content(ClaimRef("test", "test", "test")))
+        if each.access is Access.SHARE:
+            ledger = ledger_path(node_dir, each)
+            if not ledger.exists():
+                ledger.write_bytes(layout.EMPTY_LEDGER)
+            (directory / layout.LEDGERS / each.id).symlink_to(ledger)
+    return Path(shutil.copy(limiter, directory / layout.LIBRARY))

@@ -1,0 +1,97 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dra_gpu_driver.model.grants import Access, Grant
+from dra_gpu_driver.model.processes import GpuProcess
+from dra_gpu_driver.usage.judge import Judge
+from dra_gpu_driver.usage.live import find_overuse, use_by_grant
+
+from support.manifests import MIB
+
+
+def grants(**limits_mib):
+    return {
+        name: Grant(
+            name,
+            "gpu",
+            "gpu-0",
+            None,
+            "GPU-0",
+            Access.SHARE if mib else Access.ADMIN,
+            mib and mib * MIB,
+            None,
+        )
+        for name, mib in limits_mib.items()
+    }
+
+
+def process(pid, mib, grant_ids):
+    return GpuProcess(pid, "GPU-0", mib * MIB, 10, frozenset(grant_ids))
+
+
+def killed(rounds, held, gpu_mib=20000):
+    """`rounds` maps seconds to processes. Returns the PIDs that the last round ends."""
+    judge = Judge({"GPU-0": gpu_mib * MIB})
+    verdicts = [judge.to_end(find_overuse(processes, held), held, now) for now, processes in rounds.items()]
+    return [victim.pid for _, victim in verdicts[-1]]
+
+
+def test_use_is_split_by_share_size_unless_the_process_is_unlimited():
+    uses = use_by_grant(
+        [process(1, 400, "ab"), process(2, 50, "a"), process(3, 70, "az")], grants(a=1000, b=3000, z=None)
+    )
+
+    assert {name: use.memory_bytes / MIB for name, use in uses.items()} == {"a": 150, "b": 300, "z": 70}
+    assert [uses[name].busy_percent for name in "abz"] == [12.5, 7.5, 10]
+
+
+@pytest.mark.parametrize(
+    ("limit", "used", "seconds", "neighbour", "dies"),
+    [
+        (1000, 1257, 30, 19000, True),
+        (1000, 1256, 30, 19000, False),  # within 256Mi
+        (10000, 10501, 30, 10000, True),
+        (10000, 10500, 30, 10000, False),  # within 5%
+        (1000, 5000, 29, 19000, False),
+        (1000, 5000, 30, 15001, True),
+        (1000, 5000, 30, 15000, False),  # it took only what nobody booked
+        (1000, 19000, 30, None, False),
+    ],
+)
+def test_a_process_is_ended_only_when_every_condition_holds(limit, used, seconds, neighbour, dies):
+    processes = [process(1, used, "a")]
+
+    assert killed({0: processes, seconds: processes}, grants(a=limit, b=neighbour)) == ([1] if dies else [])
+
+
+def test_a_moment_within_the_limit_starts_the_grace_anew():
+    over, within = [process(1, 5000, "a")], [process(1, 900, "a")]
+
+    assert killed({0: over, 25: within, 30: over, 55: over}, grants(a=1000, b=19000)) == []
+
+
+def test_only_the_largest_process_of_the_worst_share_is_ended():
+    processes = [process(1, 900, "a"), process(2, 3000, "a"), process(3, 3500, "b"), process(4, 9000, "c")]
+
+    assert killed({0: processes, 30: processes}, grants(a=1000, b=3000, c=16000)) == [2]
+
+
+def test_admin_and_unidentified_processes_are_never_accused():
+    processes = [process(1, 9000, "az"), process(2, 9000, ""), process(3, 900, "a")]
+
+    assert find_overuse(processes, grants(a=1000, z=None)) == []
+
+
+def test_a_container_with_two_shares_is_not_blamed_for_another_that_overuses_one():
+    processes = [process(1, 4000, "a"), process(2, 9000, "ab")]
+
+    assert killed({0: processes, 30: processes}, grants(a=1000, b=10000, c=9000)) == [1]
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(0, 200), min_size=1), max_size=5))
+def test_use_that_fits_under_some_split_is_never_overuse(splits):
+    processes = [process(pid, sum(split.values()), split) for pid, split in enumerate(splits)]
+    just_enough = {name: sum(split.get(name, 0) for split in splits) or 1 for name in "abc"}
+
+    assert find_overuse(processes, grants(**just_enough)) == []
