@@ -93,11 +93,17 @@ def test_two_tenants_each_get_their_own_and_a_kill_gives_it_back(gpu):
 
 
 @needs("torch")
-@pytest.mark.parametrize("as_graph", [False, True], ids=["kernels", "graphs"])
-def test_compute_is_within_5_points_of_the_share(gpu, as_graph):
-    alone = gpu.run(None, "multiply", as_graph, 2)
+@pytest.mark.parametrize(
+    ("as_graph", "size"),
+    [(False, 4096), (True, 4096), (False, 1024)],
+    ids=["kernels", "graphs", "small kernels"],
+)
+def test_compute_is_within_5_points_of_the_share(gpu, as_graph, size):
+    alone = gpu.run(None, "multiply", as_graph, 2, size)
 
-    received = [100 * gpu.run(gpu.share(2048, n), "multiply", as_graph, 3) / alone for n in (25, 50, 75)]
+    received = [
+        100 * gpu.run(gpu.share(2048, n), "multiply", as_graph, 3, size) / alone for n in (25, 50, 75)
+    ]
 
     print(received)
     assert received == pytest.approx([25, 50, 75], abs=5)

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import sys
 import time
 
@@ -18,7 +19,9 @@ def fill(memory_info, allocate, out_of_memory):
         while len(kept) < MOST_CHUNKS:
             kept.append(allocate())
     except out_of_memory as error:
-        if "memory" not in str(error).lower():
+        if not re.search(
+            "out ?of ?memory|RESOURCE_EXHAUSTED", f"{type(error).__name__} {error}", re.IGNORECASE
+        ):
             raise
     return {"total": total // MIB, "room": free // MIB, "got": len(kept) * CHUNK // MIB}
 
@@ -113,11 +116,11 @@ def steps_per_second(step, seconds):
     return count / (time.perf_counter() - started)
 
 
-def multiply(as_graph, seconds):
+def multiply(as_graph, seconds, size=4096):
     """In float32 and on zeros, which stays clear of the power cap: a card that rests would clock higher."""
     import torch
 
-    matrix, product = (torch.zeros(4096, 4096, device="cuda") for _ in range(2))
+    matrix, product = (torch.zeros(size, size, device="cuda") for _ in range(2))
 
     def step():
         torch.matmul(matrix, matrix, out=product)

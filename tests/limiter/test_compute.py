@@ -1,12 +1,18 @@
 """The ceiling must hold on any machine. The floors here are loose; benchmarks/ has the accuracy."""
 
+import struct
+import time
+
 import pytest
+
+from support.containers import ledger_path
 
 
 def held_to(percent, measured):
     return percent * 0.6 < measured < percent + 5
 
 
+# Guards against Project-HAMi/HAMi#1445.
 @pytest.mark.parametrize(
     ("way", "milliseconds"),
     [
@@ -17,6 +23,8 @@ def held_to(percent, measured):
         ("graph", 8),
         ("synchronized", 2),
         ("two_streams", 4),
+        ("beside_empty_kernels", 40),
+        ("with_scratch_contexts", 4),
     ],
 )
 @pytest.mark.parametrize("per_thread", ["", "1"], ids=["legacy stream", "per-thread stream"])
@@ -78,3 +86,39 @@ def test_throttling_goes_on_in_a_new_context(node):
     tenant("busy_percent(kernel, 2, 0.2), kernel(2)(), ok(cu.cuDevicePrimaryCtxRelease(0)), use()")
 
     assert held_to(25, tenant("busy_percent(kernel, 2, 1.5)"))
+
+
+def owed_seconds(node, share):
+    (next_turn_ns,) = struct.unpack_from("<Q", ledger_path(node.directory, share).read_bytes(), 8)
+    return (next_turn_ns - time.monotonic_ns()) / 1e9
+
+
+def test_time_that_the_launch_call_takes_on_the_host_is_not_charged(node):
+    share = node.grant(1024, compute=10)
+
+    node.tenant(share)("kernel(0.01, host_ms=500)(), cu.cuCtxSynchronize()")
+
+    assert owed_seconds(node, share) < 1  # it would be 4.5
+
+
+def test_blocking_launches_are_charged(node):
+    tenant = node.tenant(node.grant(1024, compute=25), CUDA_LAUNCH_BLOCKING="1")
+
+    assert held_to(25, tenant("busy_percent(kernel, 2, 1.5)"))
+
+
+def test_a_process_that_exits_without_synchronizing_still_pays(node):
+    share = node.grant(1024, compute=1)
+    tenant = node.tenant(share)
+
+    tenant("kernel(200)(), time.sleep(0.3)")
+    tenant.process.communicate()
+
+    assert 10 < owed_seconds(node, share) < 21
+
+
+def test_many_short_kernels_do_not_let_long_ones_queue_up(node):
+    tenant = node.tenant(node.grant(1024, compute=25))
+    tenant("busy_percent(kernel, 0.01, 0.2)")
+
+    assert held_to(25, tenant("busy_percent(kernel, 20, 2)"))

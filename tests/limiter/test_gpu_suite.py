@@ -7,6 +7,8 @@ import sys
 from support.examples import REPOSITORY
 from support.tenants import driver_environment
 
+WITHOUT_FRAMEWORKS = "driver or nvidia_smi or two_tenants"
+
 
 def test_the_parts_without_frameworks_pass_on_the_simulated_driver(node):
     env = driver_environment(node.driver_root) | {"PATH": f"{node.driver_root}/usr/bin:{os.environ['PATH']}"}
@@ -18,6 +20,8 @@ def test_the_parts_without_frameworks_pass_on_the_simulated_driver(node):
         "-p",
         "no:cacheprovider",
         f"--basetemp={node.directory}/t",
+        "-k",
+        WITHOUT_FRAMEWORKS,
     ]
 
     done = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True, check=False)

@@ -34,6 +34,7 @@ OLD_LOOKUP = "((int (*)(const char *, void **, int, cuuint64_t))found)"
 LINK = ("-Wl,--no-as-needed", "-lcuda")
 
 
+# Guards against tkestack/vcuda-controller#20.
 @pytest.mark.parametrize(
     ("find", "flags"),
     [
@@ -81,6 +82,7 @@ for name in "cuMemAlloc_v2 cuMemAllocAsync_ptsz cuMemGetInfo_v2 cuLaunchKernel c
     assert run([sys.executable, "-c", program], node.container(node.grant(1024))) == "True False\n" * 5
 
 
+# Guards against tkestack/gpu-manager#68.
 def test_functions_and_variants_of_a_later_driver_keep_working(node):
     later_driver = """
 #include <string.h>
@@ -109,6 +111,7 @@ int main(void) {
     assert run([node.compile("program", source)], env) == "2 3 3 1"
 
 
+# Guards against Project-HAMi/HAMi-core#315, #279 and #215.
 def test_other_look_ups_mean_what_they_did(node):
     """RTLD_NEXT is relative to its caller, however often it is asked, also for names that start with cu."""
     shared = ("-shared", "-fPIC")
@@ -132,7 +135,7 @@ int main(void) {
 
 
 @pytest.mark.parametrize("flags", [(), ("-static",), ("-fsanitize=address", "-static-libasan")], ids=str)
-def test_a_program_that_never_uses_cuda_gets_no_driver_no_thread_and_no_file(node, flags):
+def test_a_program_that_never_uses_cuda_gets_no_driver_and_no_ledger(node, flags):
     source = """
 #include <stdio.h>
 int main(void) {
@@ -145,6 +148,7 @@ int main(void) {
     assert re.findall("libcuda|libnvidia|ledger", maps) == []
 
 
+# Guards against Project-HAMi/HAMi-core#174.
 def test_it_needs_only_a_libc_from_2012():
     needs = subprocess.check_output(
         ["readelf", "--wide", "--dynamic", "--version-info", BUILT / "limiter.so"], text=True

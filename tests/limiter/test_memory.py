@@ -5,6 +5,7 @@ from support.tenants import CONTEXT_MIB, OOM, Node, run
 FAMILIES = [
     *("plain", "pitched", "managed", "pooled", "own_pool", "managed_pool", "virtual"),
     *("array", "padded_array", "mipmapped", "captured", "graph_node", "module", "heap"),
+    *("default_managed_pool", "graph_uploaded_early"),
 ]
 ROOM = 4096 - CONTEXT_MIB
 
@@ -21,7 +22,7 @@ def test_every_family_is_charged_stopped_at_the_limit_and_refunded(node, family)
     assert tenant(f"(free := {family}({ROOM}))") == "OK"
     assert observer("nvml_memory()") == [0, 4096]
     # A graph that has run needs its memory no more, so that is taken back rather than refuse.
-    assert tenant("plain(0.001)") == ("OK" if family in ("captured", "graph_node") else OOM)
+    assert tenant("plain(0.001)") == ("OK" if family.startswith(("captured", "graph")) else OOM)
     tenant("free()")
     assert observer("nvml_memory()")[0] == pytest.approx(ROOM, abs=0.01)
 
@@ -44,6 +45,7 @@ def test_cuda_nvml_and_nvidia_smi_report_the_share(node):
     assert run(query, node.container(share)) == "4096 MiB, 1256 MiB\n"
 
 
+# Guards against Project-HAMi/HAMi-core#82.
 def test_the_total_and_the_free_memory_are_never_more_than_the_card_has(node):
     tenant = node.tenant(node.grant(20000), node.grant(20000))
     node.outsider()("plain(22000)")
@@ -126,6 +128,7 @@ def test_physical_memory_is_charged_until_its_last_handle_and_mapping_are_gone(n
     assert tenant("memory()")[0] == ROOM
 
 
+# Guards against Project-HAMi/HAMi-core#187.
 def test_memory_on_the_host_is_not_charged_whatever_its_device_field_holds(node):
     tenant = node.tenant(node.grant(4096))
 
@@ -139,6 +142,7 @@ def test_memory_in_a_locality_domain_is_its_devices(node):
     assert tenant("physical(4000, cu.CUmemLocationType(6), device=0x0100)") == OOM
 
 
+# Guards against Project-HAMi/HAMi-core#93.
 def test_either_way_of_freeing_works_and_an_unknown_pointer_gets_the_drivers_answer(node):
     share = node.grant(4096)
     tenant, observer = node.tenant(share), node.start(node.container(share))
@@ -150,6 +154,7 @@ def test_either_way_of_freeing_works_and_an_unknown_pointer_gets_the_drivers_ans
     assert observer("nvml_memory()") == [ROOM, 4096]
 
 
+# Guards against Project-HAMi/HAMi-core#96.
 def test_cycles_of_async_allocation_never_run_out(node):
     tenant = node.tenant(node.grant(4096))
 
@@ -172,12 +177,50 @@ def test_a_pool_whose_next_chunk_does_not_fit_is_refused(node):
     assert (tenant("pooled(1)"), tenant("memory()")[0]) == (OOM, 20)
 
 
-def test_memory_that_outlives_its_pool_stays_charged(node):
-    tenant = node.tenant(node.grant(4096))
+def test_memory_that_outlives_its_pool_is_charged_until_it_is_freed(node):
+    share = node.grant(4096)
+    tenant, observer = node.tenant(share), node.start(node.container(share))
 
     tenant("(pool := new_pool()), (free := pooled(1024, pool)), ok(cu.cuMemPoolDestroy(pool))")
+    assert observer("nvml_memory()")[0] == ROOM - 1024
+    tenant("free()")
+    assert observer("nvml_memory()")[0] == ROOM
 
-    assert (tenant("memory()")[0], tenant("free() and memory()")[0]) == (ROOM - 1024, ROOM)
+
+@pytest.mark.parametrize("family", ["plain", "virtual"])
+def test_a_free_that_waits_for_the_gpu_neither_blocks_nor_blinds_other_threads(node, family):
+    tenant = node.tenant(node.grant(1024))
+    tenant(f"(free := {family}(100)), kernel(3_600_000)(), in_background(lambda: (use(), free()))")
+
+    assert [tenant(call) for call in ("heap(4000)", "module(4000)", "plain(2)")] == [OOM, OOM, "OK"]
+
+
+def test_a_failed_unmap_changes_nothing(node):
+    tenant = node.tenant(node.grant(4096))
+    tenant("(start := ok(cu.cuMemAddressReserve(2 * MIB, 0, 0, 0))), (handle := physical(2))")
+    tenant("ok(cu.cuMemMap(start, 2 * MIB, 0, handle, 0))")
+
+    assert tenant("ok(cu.cuMemUnmap(start, 1)), None") == "INVALID_VALUE"
+    assert tenant("ok(cu.cuMemRelease(handle)) or memory()")[0] == ROOM - 2
+    assert tenant("ok(cu.cuMemUnmap(start, 1)), None") == "INVALID_VALUE"
+    assert tenant("ok(cu.cuMemUnmap(start, 2 * MIB)) or memory()")[0] == ROOM
+
+
+def test_a_library_is_measured_by_the_next_allocation(node):
+    tenant = node.tenant(node.grant(1024))
+
+    assert (
+        tenant(f"ok(cu.cuLibraryLoadData(b'{700 << 20}' + bytes(1), [], [], 0, [], [], 0)), plain(100)")
+        == OOM
+    )
+
+
+def test_a_green_context_is_charged_as_its_primary_one(node):
+    tenant = node.start(node.container(node.grant(1024)))
+
+    tenant("cu.cuInit(0), (green := ok(cu.cuGreenCtxCreate(0, 0, 1)))")
+    assert tenant("nvml_memory()")[0] == 1024 - CONTEXT_MIB
+    assert tenant("ok(cu.cuGreenCtxDestroy(green)) or nvml_memory()")[0] == 1024
 
 
 def test_a_graph_may_use_what_a_pool_only_caches(node):
@@ -191,5 +234,5 @@ def test_the_limiter_does_not_spoil_a_capture(node):
     tenant = node.tenant(node.grant(4096, compute=50))
     tenant("pooled(64), (elsewhere := kernel(1, ok(cu.cuStreamCreate(0)))), elsewhere()")
 
-    meanwhile = "elsewhere(), memory(), cu.cuMemAlloc(4000 * MIB)"
+    meanwhile = "elsewhere(), memory(), cu.cuMemAlloc(4000 * MIB), cu.cuMemAllocAsync(4000 * MIB, 0)"
     assert tenant(f"capture(lambda s: ({meanwhile}, ok(cu.cuMemAllocAsync(MIB, s)), kernel(1, s)()))") == "OK"

@@ -42,6 +42,7 @@ def test_a_whole_gpu_lifts_the_limit_on_that_gpu_alone(node):
     assert (limited("memory()")[1], limited("plain(1000)")) == (1024, OOM)
 
 
+# Guards against Project-HAMi/HAMi-core#225.
 def test_a_limit_follows_the_uuid_when_cuda_numbers_the_gpus_otherwise(node):
     tenant = node.tenant(node.grant(4096, gpu=0), node.grant(1024, gpu=1), CUDA_VISIBLE_DEVICES="1,0")
 
@@ -104,6 +105,7 @@ def test_closing_every_descriptor_does_not_end_the_charge(node):
     assert other("memory()")[0] == ROOM_FOR_TWO - 1000
 
 
+# Guards against Project-HAMi/HAMi-core#248.
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 def test_a_process_that_is_interrupted_anywhere_stalls_nobody(node, number):
     share = node.grant(8192, compute=50)

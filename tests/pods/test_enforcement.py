@@ -31,6 +31,7 @@ def series(lab, name, namespace):
     return {labels.partition("{")[2][:-1]: float(value) for labels, value in found}
 
 
+# Guards against Project-HAMi/HAMi#1112.
 def test_pods_and_users_of_one_share_have_one_limit_with_no_environment(space, lab):
     nobody = {"runAsUser": 65534, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
     space.create(
@@ -83,6 +84,17 @@ def test_whole_gpus_and_admin_access_get_no_limiter(space):
 
     assert limiter_files("share") == ["/etc/dra-gpu/ledgers", "/etc/dra-gpu/limiter.so", "/etc/ld.so.preload"]
     assert limiter_files("whole") == limiter_files("admin") == []
+
+
+# Guards against Project-HAMi/HAMi#777.
+def test_the_limiter_cannot_become_unreadable(space):
+    """The loader would only warn, and go on without it."""
+    space.run(*workload("c", request(memory="1Gi")))
+    files = "/etc/dra-gpu/limiter.so /etc/ld.so.preload"
+
+    script = f"chmod 0 {files} 2>&-; rm -f {files} 2>&-; stat -c %a {files}"
+    assert space.kubectl("exec", "c", "--", "sh", "-c", script).split() == ["555", "444"]
+    assert totals_mib(space, "c") == [1024]
 
 
 def test_use_is_exported_by_claim_and_pod_until_the_claim_ends(space, lab, uuids):

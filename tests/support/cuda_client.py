@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 
 import pynvml
@@ -94,6 +95,11 @@ def managed_pool(mib):
     return pooled(mib, new_pool(HOST, cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_MANAGED))
 
 
+def default_managed_pool(mib):
+    managed_type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_MANAGED
+    return pooled(mib, ok(cu.cuMemGetDefaultMemPool(cu.CUmemLocation(), managed_type)))
+
+
 def physical(mib, location=DEVICE, device=0):
     properties = cu.CUmemAllocationProp()
     properties.type, properties.location.type, properties.location.id = PINNED, location, device
@@ -153,6 +159,17 @@ def graph_node(mib):
     return lambda: ok(cu.cuDeviceGraphMemTrim(0))
 
 
+def graph_uploaded_early(mib):
+    graph, node, how = ok(cu.cuGraphCreate(0)), cu.CUgraphNodeParams(), cu.CUDA_GRAPH_INSTANTIATE_PARAMS()
+    node.type, node.alloc.bytesize = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEM_ALLOC, mib * MIB
+    ok(cu.cuGraphAddNode(graph, None, None, 0, node))
+    how.flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD
+    executable = ok(cu.cuGraphInstantiateWithParams(graph, how))
+    ok(cu.cuCtxSynchronize_v2(ok(cu.cuCtxGetCurrent())))
+    ok(cu.cuGraphLaunch(executable, 0))
+    return lambda: ok(cu.cuDeviceGraphMemTrim(0))
+
+
 def load(mib):
     return ok(cu.cuModuleLoadData(f"{mib * MIB}\0".encode()))
 
@@ -170,10 +187,10 @@ def heap(mib):
 # Each way of launching returns a function that starts one kernel of that many milliseconds.
 
 
-def kernel(milliseconds, stream=0, call=cu.cuLaunchKernel, extra=(0,)):
+def kernel(milliseconds, stream=0, call=cu.cuLaunchKernel, extra=(0,), host_ms=0):
     function = ok(cu.cuModuleGetFunction(load(0), b"0"))
     arguments = ((int(milliseconds * 1e6),), (ctypes.c_uint64,))
-    return lambda: ok(call(function, 1, 1, 1, 1, 1, 1, 0, stream, arguments, *extra))
+    return lambda: ok(call(function, 1, 1, 1, 1, 1, 1, host_ms * 1000, stream, arguments, *extra))
 
 
 def cooperative(milliseconds):
@@ -200,6 +217,21 @@ def synchronized(milliseconds):
 def two_streams(milliseconds):
     launches = [kernel(milliseconds / 2, ok(cu.cuStreamCreate(0))) for _ in range(2)]
     return lambda: [launch() for launch in launches]
+
+
+def beside_empty_kernels(milliseconds):
+    long, empty = kernel(milliseconds, ok(cu.cuStreamCreate(0))), kernel(0, ok(cu.cuStreamCreate(0)))
+    return lambda: (long(), [(empty(), time.sleep(0.001)) for _ in range(milliseconds * 3 // 4)])
+
+
+def with_scratch_contexts(milliseconds):
+    launch = kernel(milliseconds)
+    return lambda: (launch(), ok(cu.cuCtxDestroy(ok(cu.cuCtxCreate(None, 0, 0)))))
+
+
+def in_background(work):
+    threading.Thread(target=work, daemon=True).start()
+    time.sleep(0.2)
 
 
 def busy_percent(way, milliseconds, seconds):

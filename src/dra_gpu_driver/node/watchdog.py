@@ -132,12 +132,13 @@ class Watchdog:
             # A cgroup whose processes differ in their grants is not one container's.
             if cgroup and not others and (limit := limit_of(grant_ids, grants))
         }
+        self._limited_cgroups &= wanted
         for gpu_uuid, cgroup, limit in wanted - self._limited_cgroups:
             try:
                 limit_cgroup(gpu_uuid, self._settings.sysfs_root / "fs/cgroup" / cgroup, limit)
+                self._limited_cgroups.add((gpu_uuid, cgroup, limit))
             except DriverError as error:
-                log.warning("%s", error)
-        self._limited_cgroups = wanted
+                self._log_rarely(error)
 
     def _is_news(self, topic: object) -> bool:
         now = time.monotonic()

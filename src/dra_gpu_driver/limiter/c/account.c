@@ -4,7 +4,7 @@
  */
 #include "limiter.h"
 
-/* Lazy loading and stack growth happen inside launches, so allocations measure again this often. */
+/* Lazy loading and stack growth happen inside launches, so allocations and frees measure again this often. */
 #define MEASUREMENT_LIFE_NS (100 * MILLISECOND)
 #define ASSUMED_CONTEXT_BYTES (512 * MIB)
 /* Another process may be midway through a charge that it will take back, or through reaping a slot. */
@@ -37,16 +37,30 @@ static uint64_t read_caches(struct gpu *gpu) {
 
 static void update_locked(struct gpu *gpu, enum depth depth) {
     uint64_t known = gpu->allocated_bytes + read_caches(gpu), measured = 0;
-    /* During another thread's call, it is unknown whether NVML's figure includes that call. */
-    if (depth == WITH_OVERHEAD && !gpu->calls_in_flight) {
-        gpu->known_to_nvml |= nvml_own_bytes(gpu, &measured);
-        if (gpu->known_to_nvml)
-            gpu->overhead_bytes = minus(measured, known);
-        else
+    if (depth == WITH_OVERHEAD) {
+        enum listing listing = nvml_own_bytes(gpu, &measured);
+        gpu->known_to_nvml |= listing == LISTED;
+        /* NVML may or may not count other threads' calls yet, so it gives only a range. */
+        uint64_t least = minus(measured, known), most = minus(measured, minus(known, gpu->bytes_in_flight));
+        if (!gpu->known_to_nvml)
             gpu->overhead_bytes = gpu->has_context ? ASSUMED_CONTEXT_BYTES : 0;
+        else if (listing != NO_ANSWER)
+            gpu->overhead_bytes = smaller(larger(gpu->overhead_bytes, least), most);
         gpu->measured_at_ns = now_ns(CLOCK_MONOTONIC_COARSE);
     }
     ledgers_hold(gpu, total(gpu), true);
+}
+
+static void update_if_expired(struct gpu *gpu) {
+    if (now_ns(CLOCK_MONOTONIC_COARSE) - gpu->measured_at_ns > MEASUREMENT_LIFE_NS)
+        update_locked(gpu, WITH_OVERHEAD);
+}
+
+void expire_measurements(void) {
+    struct gpu *gpu = granted_gpus();
+    LOCK(&mutex);
+    for (; gpu; gpu = gpu->next)
+        gpu->measured_at_ns = 0;
 }
 
 static void trim_locked(struct gpu *gpu) {
@@ -79,8 +93,7 @@ bool charge(const struct entry *entry) {
         return false;
     LOCK(&mutex);
     gpu->has_context |= entry->kind != PHYSICAL;
-    if (now_ns(CLOCK_MONOTONIC_COARSE) - gpu->measured_at_ns > MEASUREMENT_LIFE_NS)
-        update_locked(gpu, WITH_OVERHEAD);
+    update_if_expired(gpu);
     for (int attempt = 0; !ledgers_hold(gpu, total(gpu) + entry->bytes, false); attempt++) {
         if (attempt == ATTEMPTS)
             return false;
@@ -91,7 +104,7 @@ bool charge(const struct entry *entry) {
         ledgers_reap(gpu);
     }
     *part_for(entry) += entry->bytes;
-    gpu->calls_in_flight++;
+    gpu->bytes_in_flight += entry->bytes;
     return true;
 }
 
@@ -99,7 +112,7 @@ static void finish_call(const struct entry *entry, bool exists) {
     if (!entry->gpu)
         return;
     LOCK(&mutex);
-    entry->gpu->calls_in_flight--;
+    entry->gpu->bytes_in_flight -= entry->bytes;
     if (exists && entry->kind != EMPTY) {
         table_put(*entry);
         return;
@@ -108,6 +121,7 @@ static void finish_call(const struct entry *entry, bool exists) {
     if (entry->kind == EMPTY) /* the charge only kept room for a pool, which now has its own figure */
         read_caches(entry->gpu);
     ledgers_hold(entry->gpu, total(entry->gpu), true);
+    update_if_expired(entry->gpu);
 }
 
 status keep(const struct entry *entry, status result) {
@@ -124,7 +138,7 @@ bool withdraw(enum kind kind, uint64_t key, struct entry *entry) {
         return false;
     *entry = *found;
     entry->link += kind == PHYSICAL; /* as it must be if the call fails */
-    entry->gpu->calls_in_flight++;
+    entry->gpu->bytes_in_flight += entry->bytes;
     table_remove(found);
     return true;
 }

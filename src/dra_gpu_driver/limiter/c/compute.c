@@ -3,79 +3,56 @@
  * the ledger turns that into the moment from which the share may launch again.
  */
 #include <stdlib.h>
+#include <string.h>
 
-#include "limiter.h"
+#include "billing.h"
 
-/* Work is paid for once it has run, so only about this much may be queued. */
+/* Work is paid for once it has run, so only about this much may be queued. New work counts as all of it. */
 #define QUEUE_NS (20 * MILLISECOND)
 #define MOST_QUEUED 256
 /* A kernel may be waiting for one that is not launched yet, so the queue is not waited for any longer. */
 #define PATIENCE_NS SECOND
-#define CALIBRATION_NS SECOND
-#define MOST_DISCOUNT 0.95
+/* A launch call that takes longer was loading or compiling code, or its thread was not running. */
+#define SLOW_CALL_NS (MILLISECOND / 10)
+#define REMEMBERED 4096
 
 struct sample {
     handle start, end, stream;
-    uint64_t launched_at_ns;
-    bool overdue;
     struct meter *meter;
+    unsigned generation;
+    uint64_t work, launched_at_ns, expected_ns;
+    uint64_t idle_ns; /* after `start`, while the host was still making the call */
+    bool overdue;
     struct sample *next;
 };
 
-/* Events belong to a context, so each context has a meter. */
+/* Events belong to a context, so each context has a meter. One whose context has ended is used again. */
 struct meter {
     handle context;
     struct gpu *gpu; /* null if it is not throttled */
     pthread_mutex_t mutex;
     atomic_int launching; /* threads that hold the mutex to wait for their turn, or want to */
+    unsigned generation;
     struct sample *running, **running_end, *spare;
-    struct sample *latest; /* of the finished ones, the one that ended last */
-    unsigned queued;       /* running, and not overdue */
-    uint64_t typical_ns;
-    uint64_t window_start_ns, window_ns;
-    int64_t overcharged_ns; /* in earlier windows, and not yet made up for */
-    double discount;
+    struct sample *last_paid;
+    int64_t last_paid_end_ns;    /* on the bill's clock */
+    uint64_t queued, queued_ns; /* running, and not overdue */
+    struct bill bill;
+    struct memory { uint64_t work, took_ns; } remembered[REMEMBERED];
     struct meter *next;
 };
 
 static pthread_mutex_t meters_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct meter *meters;
+static bool launches_block;
 
-static uint64_t elapsed_ns(handle from, handle to) {
+static int64_t elapsed_ns(handle from, handle to) {
     float milliseconds = 0;
     DRIVER(cuEventElapsedTime)(&milliseconds, from, to);
-    return milliseconds > 0 ? (uint64_t)((double)milliseconds * MILLISECOND) : 0;
+    return (int64_t)((double)milliseconds * MILLISECOND);
 }
 
-/*
- * Events also count the time during which the GPU served other processes. NVML knows this process's own time,
- * but late and coarsely. So events are charged in full, and what NVML later shows to have been too much is
- * taken off the next charges. An error of NVML's then costs no more than its own size.
- */
-static void compare_with_nvml(struct meter *meter, uint64_t window_length_ns) {
-    double percent, charged = (double)meter->window_ns, excess = 0;
-    /* NVML keeps its samples for a few seconds only, and rounds them. */
-    if (window_length_ns < 5 * CALIBRATION_NS && nvml_own_busy_percent(meter->gpu, window_length_ns, &percent))
-        excess = (double)meter->overcharged_ns + charged - (double)window_length_ns * (percent + 0.5) / 100;
-    excess = excess > charged ? charged : excess < -charged ? -charged : excess;
-    meter->overcharged_ns = (int64_t)excess;
-    meter->discount = excess > 0 ? MOST_DISCOUNT * excess / charged : 0;
-}
-
-static uint64_t without_others_time(struct meter *meter, uint64_t event_ns) {
-    uint64_t now = now_ns(CLOCK_MONOTONIC);
-    meter->window_ns += event_ns;
-    if (now - meter->window_start_ns > CALIBRATION_NS) {
-        compare_with_nvml(meter, now - meter->window_start_ns);
-        meter->window_start_ns = now;
-        meter->window_ns = 0;
-    }
-    if (meter->overcharged_ns <= 0)
-        return event_ns;
-    uint64_t taken_off = smaller((uint64_t)((double)event_ns * meter->discount), (uint64_t)meter->overcharged_ns);
-    meter->overcharged_ns -= (int64_t)taken_off;
-    return event_ns - taken_off;
-}
+static struct memory *memory_of(struct meter *meter, uint64_t work) { return &meter->remembered[mix(work) % REMEMBERED]; }
 
 static void recycle(struct sample *sample) {
     if (sample) {
@@ -84,16 +61,25 @@ static void recycle(struct sample *sample) {
     }
 }
 
-/* Kernels that overlap, in different streams, are charged once for the time that they share. */
 static void pay_for(struct meter *meter, struct sample *sample) {
-    uint64_t ran = elapsed_ns(sample->start, sample->end);
-    uint64_t beyond_latest = meter->latest ? elapsed_ns(meter->latest->end, sample->end) : UINT64_MAX;
-    uint64_t charged = sample->overdue ? ran : smaller(ran, beyond_latest);
-    meter->typical_ns = (3 * meter->typical_ns + charged) / 4;
-    ledgers_spend_time(meter->gpu, sample->launched_at_ns, without_others_time(meter, charged));
-    recycle(beyond_latest ? meter->latest : sample);
-    if (beyond_latest)
-        meter->latest = sample;
+    struct memory *memory = memory_of(meter, sample->work);
+    uint64_t before = memory->work == sample->work ? memory->took_ns : 0;
+    int64_t between_events = elapsed_ns(sample->start, sample->end);
+    uint64_t most = between_events > 0 ? (uint64_t)between_events : 0;
+    uint64_t took = larger(minus(most, sample->idle_ns), smaller(before, most));
+    *memory = (struct memory){sample->work, larger(took, before - before / 8)};
+
+    int64_t end = meter->last_paid_end_ns += meter->last_paid ? elapsed_ns(meter->last_paid->end, sample->end) : (int64_t)took;
+    recycle(meter->last_paid);
+    meter->last_paid = sample;
+    uint64_t owed = time_to_pay(&meter->bill, meter->gpu, (struct span){end - (int64_t)took, end});
+    ledgers_spend_time(meter->gpu, sample->launched_at_ns + sample->idle_ns, owed);
+}
+
+static void leave_queue(struct sample *sample) {
+    sample->meter->queued -= !sample->overdue;
+    sample->meter->queued_ns -= sample->overdue ? 0 : sample->expected_ns;
+    sample->overdue = true;
 }
 
 static void collect(struct meter *meter, bool past_unfinished) {
@@ -106,23 +92,21 @@ static void collect(struct meter *meter, bool past_unfinished) {
         }
         if (!(*link = sample->next))
             meter->running_end = link;
-        meter->queued -= !sample->overdue;
+        leave_queue(sample);
         pay_for(meter, sample);
     }
 }
 
+/* Two launches may always be queued, so that the GPU need not wait for the host between them. */
 static void wait_for_turn(struct meter *meter) {
     uint64_t since = now_ns(CLOCK_MONOTONIC);
     for (bool waited = false;; waited = true) {
         collect(meter, waited);
         uint64_t now = now_ns(CLOCK_MONOTONIC), pause = minus(ledgers_next_turn_ns(meter->gpu), now);
-        bool queue_is_full = meter->queued >= MOST_QUEUED || (meter->queued >= 2 && meter->queued * meter->typical_ns > QUEUE_NS);
-        if (queue_is_full && now - since > PATIENCE_NS) {
-            for (struct sample *sample = meter->running; sample; sample = sample->next)
-                sample->overdue = true;
-            meter->queued = 0;
-        } else if (queue_is_full) {
-            pause = larger(pause, smaller(meter->typical_ns / 4 + 1, MILLISECOND));
+        if (meter->queued >= MOST_QUEUED || (meter->queued >= 2 && meter->queued_ns > QUEUE_NS)) {
+            for (struct sample *sample = meter->running; sample && now - since > PATIENCE_NS; sample = sample->next)
+                leave_queue(sample);
+            pause = larger(pause, smaller((now - since) / 4 + 1, MILLISECOND));
         }
         if (!pause)
             return;
@@ -137,15 +121,19 @@ static struct meter *meter_for(handle context) {
         unused = meter->context ? unused : meter;
     if (meter)
         return meter;
-    if (!(meter = unused) && (meter = malloc(sizeof *meter))) {
-        *meter = (struct meter){.mutex = PTHREAD_MUTEX_INITIALIZER, .running_end = &meter->running, .next = meters};
+    if (!meters) {
+        launches_block = strcmp(getenv("CUDA_LAUNCH_BLOCKING") ?: "0", "0") != 0;
+        atexit(settle_launches); /* for a program that waits for its work by calls that have no hook */
+    }
+    if (!(meter = unused) && (meter = calloc(1, sizeof *meter))) {
+        pthread_mutex_init(&meter->mutex, NULL);
+        meter->running_end = &meter->running;
+        meter->next = meters;
         meters = meter;
     }
     if (meter) {
         gpu_of_context(meter->context = context, &meter->gpu);
         meter->gpu = meter->gpu && meter->gpu->percent < 100 ? meter->gpu : NULL;
-        meter->typical_ns = QUEUE_NS;
-        meter->window_start_ns = now_ns(CLOCK_MONOTONIC);
     }
     return meter;
 }
@@ -163,8 +151,17 @@ static struct sample *new_sample(struct meter *meter) {
     return sample;
 }
 
+static void destroy(struct sample *samples) {
+    for (struct sample *next; samples; samples = next) {
+        next = samples->next;
+        DRIVER(cuEventDestroy_v2)(samples->start);
+        DRIVER(cuEventDestroy_v2)(samples->end);
+        free(samples);
+    }
+}
+
 /* Waits for the share's turn. A captured launch does not run now: its graph's launch is metered instead. */
-struct sample *begin_launch(handle stream) {
+struct sample *begin_launch(handle stream, uint64_t work) {
     handle context;
     struct meter *meter = !is_capturing(stream) && DRIVER(cuStreamGetCtx)(stream, &context) == OK ? meter_for(context) : NULL;
     if (!meter || !meter->gpu)
@@ -176,7 +173,9 @@ struct sample *begin_launch(handle stream) {
     meter->launching--;
     struct sample *sample = new_sample(meter);
     if (sample) {
-        *sample = (struct sample){sample->start, sample->end, stream, now_ns(CLOCK_MONOTONIC), .meter = meter};
+        struct memory *memory = memory_of(meter, work);
+        *sample = (struct sample){sample->start, sample->end, stream, meter, meter->generation, work, now_ns(CLOCK_MONOTONIC),
+                                  .expected_ns = memory->work == work ? memory->took_ns : QUEUE_NS};
         DRIVER(cuEventRecord)(sample->start, stream);
     }
     return sample;
@@ -186,47 +185,67 @@ status end_launch(struct sample *sample, status result) {
     if (!sample)
         return result;
     struct meter *meter = sample->meter;
+    uint64_t call_ns = now_ns(CLOCK_MONOTONIC) - sample->launched_at_ns;
     bool runs = result == OK && DRIVER(cuEventRecord)(sample->end, sample->stream) == OK;
+    if (call_ns > SLOW_CALL_NS && !launches_block) {
+        RELAX_CAPTURE();
+        sample->idle_ns = DRIVER(cuEventQuery)(sample->start) == OK ? call_ns : 0;
+    }
     LOCK(&meter->mutex);
-    if (runs) {
+    if (sample->generation != meter->generation) {
+        destroy(sample);
+    } else if (runs) {
         *meter->running_end = sample;
         meter->running_end = &sample->next;
         meter->queued++;
+        meter->queued_ns += sample->expected_ns;
     } else {
         recycle(sample);
     }
     return result;
 }
 
-static void forget(struct meter *meter) {
-    recycle(meter->latest);
-    *meter->running_end = meter->spare;
-    for (struct sample *sample = meter->running, *next; sample; sample = next) {
-        next = sample->next;
-        DRIVER(cuEventDestroy_v2)(sample->start);
-        DRIVER(cuEventDestroy_v2)(sample->end);
-        free(sample);
-    }
-    meter->running = meter->spare = meter->latest = meter->context = NULL;
-    meter->running_end = &meter->running;
-    meter->queued = 0;
-}
-
-/* Pays for what has finished. Before a context ends, the events must also go, while they are still valid. */
-void settle_launches(bool and_forget) {
+/* Pays for what has finished. A thread that waits for its turn is doing that already. */
+void settle_launches(void) {
     if (!any_throttled)
         return;
     RELAX_CAPTURE();
     LOCK(&meters_mutex);
-    for (struct meter *meter = meters; meter; meter = meter->next) {
-        if (meter->launching && !and_forget)
-            continue; /* that thread is collecting already */
-        pthread_mutex_lock(&meter->mutex);
-        collect(meter, and_forget);
-        if (and_forget)
-            forget(meter);
-        pthread_mutex_unlock(&meter->mutex);
+    for (struct meter *meter = meters; meter; meter = meter->next)
+        if (!meter->launching) {
+            pthread_mutex_lock(&meter->mutex);
+            collect(meter, false);
+            pthread_mutex_unlock(&meter->mutex);
+        }
+}
+
+/* What is still running is taken to have run since its launch, or as long as it usually does. */
+static void forget(struct meter *meter) {
+    LOCK(&meter->mutex);
+    collect(meter, true);
+    if (meter->running) {
+        uint64_t since = meter->running->launched_at_ns;
+        ledgers_spend_time(meter->gpu, since, larger(now_ns(CLOCK_MONOTONIC) - since, meter->queued_ns));
     }
+    recycle(meter->last_paid);
+    destroy(meter->running);
+    destroy(meter->spare);
+    meter->running = meter->spare = meter->last_paid = meter->context = NULL;
+    meter->running_end = &meter->running;
+    meter->queued = meter->queued_ns = 0;
+    meter->last_paid_end_ns = 0;
+    meter->bill = (struct bill){0};
+    meter->generation++;
+}
+
+void forget_meters(handle context, const struct gpu *gpu) {
+    if (!any_throttled)
+        return;
+    RELAX_CAPTURE();
+    LOCK(&meters_mutex);
+    for (struct meter *meter = meters; meter; meter = meter->next)
+        if (context ? meter->context == context : !meter->gpu || meter->gpu == gpu)
+            forget(meter);
 }
 
 void meters_reset(void) {

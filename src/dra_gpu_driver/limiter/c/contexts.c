@@ -1,4 +1,4 @@
-/* Contexts, modules and context limits take memory unasked. Each is made, measured, and undone if it does not fit. */
+/* A context takes memory unasked. It is made, measured, and undone if it does not fit. */
 #include "limiter.h"
 
 static atomic_int primary_references[MAX_DEVICES];
@@ -36,7 +36,7 @@ static status end_primary(int device, status end(int), bool is_reset) {
     if (result != OK)
         return result;
     if (is_reset || --primary_references[device] <= 0)
-        settle_launches(true);
+        forget_meters(NULL, gpu);
     if ((result = end(device)) == OK && (is_reset || !primary_is_active(device)))
         forget_context(gpu, NULL);
     return result;
@@ -77,72 +77,31 @@ status cuGreenCtxCreate(handle *context, handle resources, int device, unsigned 
     CREATE(cuGreenCtxDestroy, DRIVER(cuGreenCtxCreate)(context, resources, device, flags));
 }
 
-static status destroy_context(handle context, status destroy(handle), struct gpu **gpu) {
-    settle_launches(true);
-    status result = destroy(context);
+static struct gpu *gpu_of_created(handle context, bool and_remove) {
     LOCK(&mutex);
-    struct entry *entry = result == OK ? table_find(CONTEXT, (uintptr_t)context) : NULL;
-    *gpu = entry ? entry->gpu : NULL;
-    if (entry)
+    struct entry *entry = table_find(CONTEXT, (uintptr_t)context);
+    struct gpu *gpu = entry ? entry->gpu : NULL;
+    if (entry && and_remove)
         table_remove(entry);
-    return result;
+    return gpu;
 }
 
 status cuCtxDestroy_v2(handle context) {
-    struct gpu *gpu;
-    status result = destroy_context(context, DRIVER(cuCtxDestroy_v2), &gpu);
-    forget_context(gpu, context);
+    if (context)
+        forget_meters(context, NULL);
+    status result = DRIVER(cuCtxDestroy_v2)(context);
+    if (result == OK)
+        forget_context(gpu_of_created(context, true), context);
     return result;
 }
 
 /* Its allocations are the primary context's, which may end with it. */
 status cuGreenCtxDestroy(handle context) {
-    struct gpu *gpu;
-    status result = destroy_context(context, DRIVER(cuGreenCtxDestroy), &gpu);
-    if (gpu && !primary_is_active(gpu->device))
+    struct gpu *gpu = gpu_of_created(context, false);
+    forget_meters(NULL, gpu);
+    status result = DRIVER(cuGreenCtxDestroy)(context);
+    if (result == OK && gpu_of_created(context, true) && !primary_is_active(gpu->device))
         forget_context(gpu, NULL);
-    update(gpu, WITH_OVERHEAD);
-    return result;
-}
-
-status cuCtxSetLimit(int limit, size_t value) {
-    struct gpu *gpu;
-    size_t earlier = 0;
-    DRIVER(cuCtxGetLimit)(&earlier, limit);
-    status result = current_gpu(&gpu) ?: DRIVER(cuCtxSetLimit)(limit, value);
-    if (result != OK || still_fits(gpu, held_bytes(gpu), WITH_OVERHEAD))
-        return result;
-    DRIVER(cuCtxSetLimit)(limit, earlier);
-    update(gpu, WITH_OVERHEAD);
-    return OUT_OF_MEMORY;
-}
-
-static status keep_module(const handle *module, status result) {
-    struct gpu *gpu;
-    if (result != OK || current_gpu(&gpu) != OK || still_fits(gpu, held_bytes(gpu), WITH_OVERHEAD))
-        return result;
-    cuModuleUnload(*module);
-    return OUT_OF_MEMORY;
-}
-
-status cuModuleLoad(handle *module, const char *path) { return keep_module(module, DRIVER(cuModuleLoad)(module, path)); }
-
-status cuModuleLoadData(handle *module, const void *image) {
-    return keep_module(module, DRIVER(cuModuleLoadData)(module, image));
-}
-
-status cuModuleLoadDataEx(handle *module, const void *image, unsigned count, void *options, void **values) {
-    return keep_module(module, DRIVER(cuModuleLoadDataEx)(module, image, count, options, values));
-}
-
-status cuModuleLoadFatBinary(handle *module, const void *image) {
-    return keep_module(module, DRIVER(cuModuleLoadFatBinary)(module, image));
-}
-
-status cuModuleUnload(handle module) {
-    struct gpu *gpu;
-    status result = DRIVER(cuModuleUnload)(module);
-    current_gpu(&gpu);
     update(gpu, WITH_OVERHEAD);
     return result;
 }

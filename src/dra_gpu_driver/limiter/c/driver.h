@@ -29,6 +29,7 @@ struct nvml_memory_v2 { unsigned version; unsigned long long total, reserved, fr
 struct nvml_process { unsigned pid; unsigned long long bytes; unsigned instances[2]; };
 struct nvml_sample { unsigned pid; unsigned long long at_us; unsigned busy_percent, others[3]; };
 
+#define LIBRARY_OPTIONS void *, void **, unsigned, void *, void **, unsigned
 #define KERNEL_PARAMETERS handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, handle, void **
 
 /* X(name, suffix, first CUDA version, parameters...). A function with a per-thread twin is listed by BOTH. */
@@ -58,6 +59,11 @@ struct nvml_sample { unsigned pid; unsigned long long at_us; unsigned busy_perce
     X(cuModuleLoadDataEx, , 2010, handle *, const void *, unsigned, void *, void **)              \
     X(cuModuleLoadFatBinary, , 2000, handle *, const void *)                                      \
     X(cuModuleUnload, , 2000, handle)                                                             \
+    X(cuLibraryLoadData, , 12000, handle *, const void *, LIBRARY_OPTIONS)                        \
+    X(cuLibraryLoadFromFile, , 12000, handle *, const char *, LIBRARY_OPTIONS)                    \
+    X(cuGraphInstantiateWithFlags, , 11040, handle *, handle, uint64_t)                           \
+    BOTH(X, cuGraphInstantiateWithParams, 12000, 12000, handle *, handle, void *)                 \
+    X(cuGraphExecDestroy, , 10000, handle)                                                        \
     X(cuMemAlloc, _v2, 3020, address *, size_t)                                                   \
     X(cuMemAllocPitch, _v2, 3020, address *, size_t *, size_t, size_t, unsigned)                  \
     X(cuMemAllocManaged, , 6000, address *, size_t, unsigned)                                     \

@@ -172,9 +172,12 @@ status gpu_of_context(handle context, struct gpu **gpu) {
 status cuInit(unsigned flags) {
     if (!granted_gpus())
         return NO_DEVICE;
-    /* Now, because later it would take the loader's lock inside ours, and constructors take them the other way. */
-    for (int function = 0; function < FUNCTION_COUNT; function++)
-        if (!driver_functions[function])
+    /* Now, because later they would take the loader's lock inside ours, and constructors do the reverse. */
+    static atomic_flag started = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&started)) {
+        for (int function = 0; function < FUNCTION_COUNT; function++)
             resolve(function);
+        DRIVER(nvmlInit_v2)();
+    }
     return DRIVER(cuInit)(flags);
 }

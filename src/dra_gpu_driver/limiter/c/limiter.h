@@ -23,6 +23,8 @@ static inline uint64_t minus(uint64_t a, uint64_t b) { return a > b ? a - b : 0;
 static inline uint64_t plus(uint64_t a, uint64_t b) { return a + b < a ? UINT64_MAX : a + b; }
 static inline uint64_t times(uint64_t a, uint64_t b) { return b && a > UINT64_MAX / b ? UINT64_MAX : a * b; }
 
+static inline uint64_t mix(uint64_t key) { return key * 0x9e3779b97f4a7c15ull >> 32; }
+
 static inline uint64_t now_ns(clockid_t clock) {
     struct timespec time;
     clock_gettime(clock, &time);
@@ -54,7 +56,7 @@ struct gpu {
     uint64_t overhead_bytes;  /* whatever else NVML counts: contexts, modules, stacks, padding */
     _Atomic uint64_t held_bytes;
     uint64_t measured_at_ns;
-    unsigned calls_in_flight;
+    uint64_t bytes_in_flight; /* charged, and in a call that has not returned */
     int device;
     bool has_context, known_to_nvml;
     struct pool *pools;
@@ -135,24 +137,30 @@ status refund(const struct entry *entry, status result);
 void forget_context(struct gpu *gpu, handle context);
 enum depth { CACHES_ONLY, WITH_OVERHEAD };
 void update(struct gpu *gpu, enum depth depth);
+void expire_measurements(void);
 void trim(struct gpu *gpu);
 uint64_t held_bytes(struct gpu *gpu);
 bool grew_past_limit(struct gpu *gpu, uint64_t held_before);
 bool still_fits(struct gpu *gpu, uint64_t held_before, enum depth depth);
 
-/* nvml.c: false where NVML does not know this process, as under drivers that report host PIDs. */
-bool nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes);
+/* nvml.c. A process is not listed before it has GPU memory, nor under drivers that give the host's PIDs. */
+enum listing { NO_ANSWER, NOT_LISTED, LISTED };
+enum listing nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes);
 bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent);
 
 /* pools.c */
 extern atomic_bool any_graph_memory;
 status back_graph(handle graph, handle stream);
+void note_uncharged_free(void);
 void update_caches(void);
 
 /* compute.c */
-struct sample *begin_launch(handle stream);
+/* `work` tells launches apart that take different times: a kernel with its grid, or a graph. */
+struct sample *begin_launch(handle stream, uint64_t work);
 status end_launch(struct sample *sample, status result);
-void settle_launches(bool and_forget);
+void settle_launches(void);
+/* Before a context ends, while its events are still valid. With no context, all of the GPU's. */
+void forget_meters(handle context, const struct gpu *gpu);
 void meters_reset(void);
 
 #pragma GCC visibility pop

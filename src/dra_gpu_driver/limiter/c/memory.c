@@ -50,15 +50,18 @@ status cuMemFree_v2(address memory) {
     struct entry entry;
     bool charged = withdraw(MEMORY, memory, &entry);
     status result = refund(&entry, DRIVER(cuMemFree_v2)(memory));
-    if (!charged)
+    if (!charged) {
+        note_uncharged_free();
         update_caches();
+    }
     return result;
 }
 
 #define DEFINE_FREE_ASYNC(name, null_stream)                                               \
     status name(address memory, handle stream) {                                           \
         struct entry entry;                                                                \
-        withdraw(MEMORY, memory, &entry);                                                  \
+        if (!withdraw(MEMORY, memory, &entry))                                             \
+            note_uncharged_free();                                                         \
         return refund(&entry, DRIVER(name)(memory, stream));                               \
     }
 DEFINE_BOTH(DEFINE_FREE_ASYNC, cuMemFreeAsync)

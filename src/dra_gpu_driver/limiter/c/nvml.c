@@ -13,24 +13,26 @@ static bool find_device(const struct gpu *gpu, handle *device) {
            (DRIVER(nvmlInit_v2)() == OK && DRIVER(nvmlDeviceGetHandleByUUID)(gpu->uuid, device) == OK);
 }
 
-bool nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes) {
+enum listing nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes) {
     handle device;
     unsigned count = MOST_ROWS, self = (unsigned)getpid();
     struct nvml_process *rows = malloc(count * sizeof *rows);
-    bool found = false;
-    if (rows && find_device(gpu, &device) && DRIVER(nvmlDeviceGetComputeRunningProcesses_v3)(device, &count, rows) == OK)
-        for (unsigned i = 0; i < count && !found; i++)
-            if ((found = rows[i].pid == self && rows[i].bytes != UINT64_MAX))
-                *bytes = rows[i].bytes;
+    bool answered = rows && find_device(gpu, &device) && DRIVER(nvmlDeviceGetComputeRunningProcesses_v3)(device, &count, rows) == OK;
+    enum listing listing = answered ? NOT_LISTED : NO_ANSWER;
+    for (unsigned i = 0; listing == NOT_LISTED && i < count; i++)
+        if (rows[i].pid == self && rows[i].bytes != UINT64_MAX) {
+            *bytes = rows[i].bytes;
+            listing = LISTED;
+        }
     free(rows);
-    return found;
+    return listing;
 }
 
 /* Processes in other containers are not listed, but their memory gives them away. */
 static bool has_company(const struct gpu *gpu, handle device) {
     struct nvml_memory_v2 memory = {.version = sizeof memory | 2u << 24};
     uint64_t own_bytes;
-    return DRIVER(nvmlDeviceGetMemoryInfo_v2)(device, &memory) == OK && nvml_own_bytes(gpu, &own_bytes) &&
+    return DRIVER(nvmlDeviceGetMemoryInfo_v2)(device, &memory) == OK && nvml_own_bytes(gpu, &own_bytes) == LISTED &&
            memory.used > own_bytes + SMALLEST_CONTEXT_BYTES;
 }
 

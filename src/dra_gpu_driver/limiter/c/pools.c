@@ -5,11 +5,28 @@
 
 atomic_bool any_graph_memory;
 static atomic_bool any_pools;
+/* An allocation that outlives its pool counts as overhead, so only a measurement shows that it was freed. */
+static atomic_bool any_orphans, orphan_may_be_freed;
+
+void note_uncharged_free(void) {
+    if (any_orphans)
+        orphan_may_be_freed = true;
+}
 
 void update_caches(void) {
-    for (struct gpu *gpu = any_pools ? granted_gpus() : NULL; gpu; gpu = gpu->next)
+    if (!any_pools)
+        return;
+    enum depth depth = atomic_exchange(&orphan_may_be_freed, false) ? WITH_OVERHEAD : CACHES_ONLY;
+    for (struct gpu *gpu = granted_gpus(); gpu; gpu = gpu->next)
         if (!gpu->unlimited)
-            update(gpu, CACHES_ONLY);
+            update(gpu, depth);
+}
+
+static uint64_t pool_bytes(handle pool, int attribute) {
+    RELAX_CAPTURE();
+    uint64_t bytes = 0;
+    DRIVER(cuMemPoolGetAttribute)(pool, attribute, &bytes);
+    return bytes;
 }
 
 static bool is_known(handle pool, struct gpu **gpu) {
@@ -59,6 +76,7 @@ status cuMemGetMemPool(handle *pool, struct location *location, int type) {
 static status gpu_of_pool(handle pool, struct gpu **gpu) {
     if (is_known(pool, gpu))
         return OK;
+    RELAX_CAPTURE();
     handle other;
     for (int device = 0; DRIVER(cuDeviceGetDefaultMemPool)(&other, device) == OK; device++)
         if (other == pool)
@@ -72,8 +90,9 @@ status cuMemPoolTrimTo(handle pool, size_t bytes_to_keep) {
     return result;
 }
 
-/* What is still allocated from the pool outlives it, and is then measured as overhead. */
+/* Under the lock, so that no other thread asks about the pool meanwhile. The driver does not wait here. */
 status cuMemPoolDestroy(handle pool) {
+    any_orphans |= pool_bytes(pool, POOL_USED) > 0;
     pthread_mutex_lock(&mutex);
     status result = DRIVER(cuMemPoolDestroy)(pool);
     struct entry *entry = result == OK ? table_find(POOL, (uintptr_t)pool) : NULL;
@@ -96,30 +115,31 @@ status cuMemPoolDestroy(handle pool) {
 /* A captured allocation only adds a node to a graph, and the stream must be asked nothing else meanwhile. */
 static bool is_captured(handle stream) { return is_capturing(stream) && (any_graph_memory = true); }
 
+/* The driver can trim only what the host has seen to be freed. */
+static void trim_after(handle stream, struct gpu *gpu) {
+    RELAX_CAPTURE();
+    DRIVER(cuStreamSynchronize)(stream);
+    trim(gpu);
+}
+
 static status allocate(address *memory, size_t bytes, handle pool, handle stream) {
     struct entry room = {.kind = EMPTY};
-    uint64_t reserved = 0, used = 0;
-    status result;
-    {
-        RELAX_CAPTURE();
-        if ((result = gpu_of_pool(pool, &room.gpu)) != OK)
-            return result;
-        if (room.gpu) {
-            DRIVER(cuMemPoolGetAttribute)(pool, POOL_RESERVED, &reserved);
-            DRIVER(cuMemPoolGetAttribute)(pool, POOL_USED, &used);
+    status result = gpu_of_pool(pool, &room.gpu);
+    if (result != OK || !room.gpu)
+        return result ?: DRIVER(cuMemAllocFromPoolAsync)(memory, bytes, pool, stream);
+    /* The second time, the caches have been emptied. */
+    for (int attempt = 0; attempt < 2 && bytes <= room.gpu->limit_bytes; attempt++) {
+        uint64_t held_before = held_bytes(room.gpu);
+        room.bytes = minus(bytes, minus(pool_bytes(pool, POOL_RESERVED), pool_bytes(pool, POOL_USED)));
+        if (charge(&room)) {
+            result = keep(&room, DRIVER(cuMemAllocFromPoolAsync)(memory, bytes, pool, stream));
+            /* A pool grows in chunks, and its spare memory may be too scattered to use. */
+            if (result != OK || !grew_past_limit(room.gpu, held_before) || still_fits(room.gpu, held_before, CACHES_ONLY))
+                return result;
+            DRIVER(cuMemFreeAsync)(*memory, stream);
         }
+        trim_after(stream, room.gpu);
     }
-    uint64_t held_before = held_bytes(room.gpu);
-    room.bytes = minus(bytes, minus(reserved, used));
-    if (!charge(&room))
-        return OUT_OF_MEMORY;
-    result = keep(&room, DRIVER(cuMemAllocFromPoolAsync)(memory, bytes, pool, stream));
-    /* A pool grows in chunks, and its spare memory may be too scattered to use. */
-    if (result != OK || !grew_past_limit(room.gpu, held_before) || still_fits(room.gpu, held_before, CACHES_ONLY))
-        return result;
-    DRIVER(cuMemFreeAsync)(*memory, stream);
-    DRIVER(cuStreamSynchronize)(stream);
-    trim(room.gpu);
     return OUT_OF_MEMORY;
 }
 
@@ -186,8 +206,7 @@ status back_graph(handle graph, handle stream) {
         }
         if (!over)
             return result;
-        DRIVER(cuStreamSynchronize)(stream);
-        trim(over);
+        trim_after(stream, over);
     }
     return OUT_OF_MEMORY;
 }

@@ -3,7 +3,8 @@
 
 /* Never more than the card really has, and never below zero, even when the share is over its limit. */
 static void narrow(struct gpu *gpu, unsigned long long *total, unsigned long long *free) {
-    update(gpu, WITH_OVERHEAD);
+    if (held_bytes(gpu))
+        update(gpu, WITH_OVERHEAD);
     ledgers_reap(gpu);
     *total = smaller(*total, gpu->limit_bytes);
     *free = smaller(*free, minus(*total, ledgers_used_bytes(gpu)));
@@ -24,6 +25,8 @@ status cuMemGetInfo_v2(size_t *free, size_t *total) {
     if (result != OK)
         return result;
     struct nvml_memory memory = {.total = real_total, .free = real_free};
+    if (!held_bytes(gpu))
+        update(gpu, WITH_OVERHEAD); /* the CUDA runtime can make its context without a public call */
     if (gpu)
         narrow(gpu, &memory.total, &memory.free);
     if (free)

@@ -6,7 +6,7 @@
 static struct entry *entries;
 static size_t capacity, count; /* the capacity is a power of two */
 
-static size_t home(uint64_t key) { return (size_t)(key * 0x9e3779b97f4a7c15ull >> 32) & (capacity - 1); }
+static size_t home(uint64_t key) { return mix(key) & (capacity - 1); }
 
 static struct entry *place_for(enum kind kind, uint64_t key) {
     size_t at = home(key);

@@ -1,4 +1,6 @@
 /* Virtual memory management. Physical memory lives until its last handle and its last mapping are gone. */
+#include <stdlib.h>
+
 #include "limiter.h"
 
 static bool add_reference(address physical) {
@@ -39,21 +41,43 @@ status cuMemMap(address start, size_t bytes, size_t offset, address physical, ui
     return result;
 }
 
-/* Under the lock throughout: once the driver has unmapped them, it may hand out the same handles again. */
-status cuMemUnmap(address start, size_t bytes) {
+static bool withdraw_mapping(address start, struct entry *mapping) {
     LOCK(&mutex);
-    status result = DRIVER(cuMemUnmap)(start, bytes);
-    struct entry *mapping;
-    for (address at = start; result == OK && at - start < bytes && (mapping = table_find(MAPPING, at));) {
-        address physical = mapping->link;
-        at += mapping->bytes;
-        table_remove(mapping);
-        struct entry *entry = table_find(PHYSICAL, physical);
-        if (entry && --entry->link == 0) {
-            entry->gpu->allocated_bytes -= entry->bytes;
-            ledgers_hold(entry->gpu, entry->gpu->held_bytes - entry->bytes, true);
-            table_remove(entry);
+    struct entry *found = table_find(MAPPING, start);
+    if (found) {
+        *mapping = *found;
+        table_remove(found);
+    }
+    return found != NULL;
+}
+
+static void restore_mapping(const struct entry *mapping, bool lacks_reference) {
+    LOCK(&mutex);
+    table_put(*mapping);
+    if (lacks_reference)
+        add_reference(mapping->link);
+}
+
+status cuMemUnmap(address start, size_t bytes) {
+    struct withdrawn {
+        struct entry mapping, physical;
+        struct withdrawn *next;
+    } *list = NULL, *each;
+    for (address at = start; at - start < bytes && (each = malloc(sizeof *each)); at += each->mapping.bytes) {
+        if (!withdraw_mapping(at, &each->mapping)) {
+            free(each);
+            break;
         }
+        withdraw(PHYSICAL, each->mapping.link, &each->physical);
+        each->next = list;
+        list = each;
+    }
+    status result = DRIVER(cuMemUnmap)(start, bytes);
+    while ((each = list)) {
+        list = each->next;
+        if (refund(&each->physical, result) != OK)
+            restore_mapping(&each->mapping, !each->physical.gpu);
+        free(each);
     }
     return result;
 }

@@ -88,6 +88,14 @@ status cuCtxCreate_v4(struct context **context, void *parameters, unsigned flags
     return cuCtxCreate_v2(context, flags, device);
 }
 
+/* A green context is only a reference to the primary one. */
+status cuGreenCtxCreate(struct context **context, void *resources, int device) {
+    (void)resources;
+    return cuDevicePrimaryCtxRetain(context, device);
+}
+
+status cuGreenCtxDestroy(struct context *context) { return cuDevicePrimaryCtxRelease_v2(context->device); }
+
 status cuCtxDestroy_v2(struct context *context) {
     ENTER(context);
     if (depth && stack[depth - 1] == context)
@@ -163,6 +171,9 @@ status cuModuleLoadData(struct module **module, const char *image) {
     NEW(*module);
     return load(context, *module, image);
 }
+
+status cuModuleLoadDataEx(struct module **module, const char *image) { return cuModuleLoadData(module, image); }
+status cuLibraryLoadData(struct module **library, const char *image) { return cuModuleLoadData(library, image); }
 
 status cuModuleGetFunction(struct module **function, struct module *module, const char *name) {
     ENTER_CONTEXT(function && module && name);

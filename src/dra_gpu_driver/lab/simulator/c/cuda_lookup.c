@@ -34,6 +34,7 @@ static const struct {
     {"cuMemsetD8", 3020, "_v2"},
     {"cuArrayCreate", 3020, "_v2"},
     {"cuArray3DCreate", 3020, "_v2"},
+    {"cuGraphAddNode", 12030, "_v2"},
     {"cuStreamDestroy", 4000, "_v2"},
     {"cuStreamGetCtx", 12050, "_v2"},
     {"cuStreamBeginCapture", 10010, "_v2"},

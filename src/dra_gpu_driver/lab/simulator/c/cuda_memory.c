@@ -84,13 +84,19 @@ status cuMemAllocPitch_v2(char **pointer, size_t *pitch, size_t width, size_t he
     return allocate(pointer, *pitch * height, true);
 }
 
-status cuMemFree_v2(char *pointer) {
+status free_now(char *pointer) {
     ENTER(true);
     struct allocation *allocation = find(pointer, 1);
     CHECK(!pointer || (allocation && allocation->start == pointer), CUDA_ERROR_INVALID_VALUE);
     if (pointer)
         release(allocation);
     return CUDA_SUCCESS;
+}
+
+/* Freeing and unmapping wait for the GPU. */
+status cuMemFree_v2(char *pointer) {
+    cuCtxSynchronize();
+    return free_now(pointer);
 }
 
 status cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
@@ -203,7 +209,8 @@ status cuMemMap(char *start, size_t bytes, size_t offset, struct physical *physi
 }
 
 status cuMemUnmap(char *start, size_t bytes) {
-    ENTER(start);
+    cuCtxSynchronize();
+    ENTER(start && bytes % (2 * MIB) == 0);
     for (struct mapping **link = &mappings, *mapping; (mapping = *link);)
         if (mapping->start >= start && mapping->start < start + bytes) {
             *link = mapping->next;

@@ -2,7 +2,7 @@
 #include "cuda_state.h"
 
 #define CHUNK_BYTES (32 * MIB)
-enum { ON_DEVICE = 1, TYPE_MANAGED = 2, RELEASE_THRESHOLD = 4, RESERVED = 5, USED = 7, GRAPHS_RESERVED = 2 };
+enum { ON_DEVICE = 1, TYPE_MANAGED = 2, RELEASE_THRESHOLD = 4, RESERVED = 5, USED = 7, GRAPHS_RESERVED = 2, NODE_ALLOCATES = 10 };
 
 static struct pool {
     struct gpu *gpu; /* null if its memory is on the host, or managed */
@@ -53,6 +53,17 @@ status cuMemPoolCreate(struct pool **pool, const int placement[4]) {
     int device = placement[2] == ON_DEVICE ? placement[3] : 0;
     ENTER_DEVICE(device, pool);
     return new_pool(pool, placement[2] == ON_DEVICE && placement[0] != TYPE_MANAGED ? devices[device] : NULL);
+}
+
+status cuMemGetDefaultMemPool(struct pool **pool, const int location[2], int type) {
+    static struct pool *off_device;
+    CHECK(location, CUDA_ERROR_INVALID_VALUE);
+    if (location[0] == ON_DEVICE && type != TYPE_MANAGED)
+        return cuDeviceGetDefaultMemPool(pool, location[1]);
+    ENTER(pool);
+    status result = off_device ? CUDA_SUCCESS : new_pool(&off_device, NULL);
+    *pool = off_device;
+    return result;
 }
 
 status cuMemPoolDestroy(struct pool *pool) {
@@ -110,16 +121,13 @@ status cuMemAllocFromPoolAsync(char **pointer, size_t bytes, struct pool *pool, 
     return CUDA_SUCCESS;
 }
 
-status cuCtxGetDevice(int *device);
-status cuMemFree_v2(char *pointer);
-
 status cuMemAllocAsync(char **pointer, size_t bytes, struct stream *stream) {
     int device;
     struct pool *pool;
     return cuCtxGetDevice(&device) ?: cuDeviceGetMemPool(&pool, device) ?: cuMemAllocFromPoolAsync(pointer, bytes, pool, stream);
 }
 
-status cuMemFreeAsync(char *pointer) { return pointer == &graph_address ? CUDA_SUCCESS : cuMemFree_v2(pointer); }
+status cuMemFreeAsync(char *pointer) { return pointer == &graph_address ? CUDA_SUCCESS : free_now(pointer); }
 status cuMemFreeAsync_ptsz(char *pointer) { return cuMemFreeAsync(pointer); }
 
 status cuMemAllocAsync_ptsz(char **pointer, size_t bytes, struct stream *stream) {
@@ -143,6 +151,12 @@ status cuGraphAddMemAllocNode(void **node, struct graph *graph, void *after, siz
     graph->memory_bytes += asked->bytes;
     *node = asked->pointer = &graph_address;
     return CUDA_SUCCESS;
+}
+
+status cuGraphAddNode_v2(void **node, struct graph *graph, void *after, void *edges, size_t count, int *type) {
+    (void)edges;
+    CHECK(type && *type == NODE_ALLOCATES, CUDA_ERROR_NOT_SUPPORTED);
+    return cuGraphAddMemAllocNode(node, graph, after, count, (struct allocating_node *)(type + 4));
 }
 
 /* Graphs take turns, so the largest decides what is reserved. */

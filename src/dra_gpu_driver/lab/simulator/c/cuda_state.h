@@ -94,6 +94,7 @@ static inline uint64_t round_up(uint64_t bytes, uint64_t step) { return (bytes +
 size_t usable_bytes(int device);
 struct allocation *new_allocation(size_t bytes, struct context *owner);
 void release(struct allocation *allocation);
+status free_now(char *pointer);
 void return_to_pool(struct allocation *allocation);
 void shrink_pools(void);
 status back_graph(int device, const struct graph *graph);
@@ -102,3 +103,6 @@ struct stream *stream_in(struct context *context, struct stream *stream);
 bool spoils_capture(void);
 
 #pragma GCC visibility pop
+
+status cuCtxSynchronize(void);
+status cuCtxGetDevice(int *device);

@@ -1,16 +1,21 @@
 /*
  * Simulated libcuda: streams, events, launches and graphs. A kernel computes nothing. It occupies the GPU for
- * as many nanoseconds as its first argument, a uint64_t, says.
+ * as many nanoseconds as its first argument, a uint64_t, says. Its size of shared memory is the microseconds
+ * that the launch call itself takes, as when it has to compile.
  */
 #include <time.h>
+#include <unistd.h>
 
 #include "cuda_state.h"
 
-enum { CAPTURE_GLOBAL = 0, CAPTURE_RELAXED = 2 };
+enum { CAPTURE_GLOBAL = 0, CAPTURE_RELAXED = 2, AND_UPLOAD = 2 };
 
 static __thread struct stream per_thread_streams[MAX_GPUS];
 static __thread int capture_mode;
 static struct graph *global_capture;
+static bool blocks;
+
+__attribute__((constructor)) static void read_environment(void) { blocks = atoi(getenv("CUDA_LAUNCH_BLOCKING") ?: "0"); }
 
 struct stream *stream_in(struct context *context, struct stream *stream) {
     if (stream == PER_THREAD_STREAM) {
@@ -55,6 +60,13 @@ static status wait_until(uint64_t moment_ns) {
 
 status cuCtxSynchronize(void) {
     ENTER_CONTEXT(true);
+    return wait_until(context->idle_at_ns);
+}
+
+status cuCtxSynchronize_v2(struct context *context) {
+    if (!context)
+        return cuCtxSynchronize();
+    ENTER(true);
     return wait_until(context->idle_at_ns);
 }
 
@@ -128,14 +140,17 @@ status cuEventElapsedTime_v2(float *milliseconds, uint64_t *from, uint64_t *to) 
 
 static status launch(void *function, struct stream *stream, uint64_t **arguments) {
     ENTER_STREAM(function);
-    return run(stream, arguments && arguments[0] ? *arguments[0] : 0);
+    run(stream, arguments && arguments[0] ? *arguments[0] : 0);
+    return blocks && !stream->capturing ? wait_until(stream->idle_at_ns) : CUDA_SUCCESS;
 }
 
 #define UNUSED __attribute__((unused))
 #define DEFINE_KERNEL(name, null_stream)                                                                               \
     status name(void *function, UNUSED unsigned grid_x, UNUSED unsigned grid_y, UNUSED unsigned grid_z,                \
                 UNUSED unsigned block_x, UNUSED unsigned block_y, UNUSED unsigned block_z,                             \
-                UNUSED unsigned shared_bytes, struct stream *stream, uint64_t **arguments) {                           \
+                unsigned shared_bytes, struct stream *stream, uint64_t **arguments) {                                  \
+        if (shared_bytes)                                                                                              \
+            usleep(shared_bytes);                                                                                      \
         return launch(function, stream ?: null_stream, arguments);                                                     \
     }
 DEFINE_KERNEL(cuLaunchKernel, NULL)
@@ -214,6 +229,11 @@ status cuGraphUpload(const struct graph *graph, struct stream *stream) {
 status cuGraphLaunch(const struct graph *graph, struct stream *stream) {
     ENTER_STREAM(graph);
     return back_graph(stream->context->device, graph) ?: run(stream, graph->duration_ns);
+}
+
+/* The flags come first in the parameters. */
+status cuGraphInstantiateWithParams(struct graph **executable, const struct graph *graph, const uint64_t *flags) {
+    return cuGraphInstantiateWithFlags(executable, graph) ?: *flags & AND_UPLOAD ? cuGraphUpload(graph, NULL) : CUDA_SUCCESS;
 }
 
 status cuStreamSynchronize_ptsz(struct stream *stream) { return cuStreamSynchronize(stream ?: PER_THREAD_STREAM); }

@@ -207,23 +207,24 @@ struct nvml_sample {
     unsigned busy_percent, memory_percent, encoder_percent, decoder_percent;
 };
 
-/* One sample for each process and each period that has ended since then. */
+/* One sample for each process that ran since then: its mean over the periods that have ended. */
 nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample *rows, unsigned *count,
                                             unsigned long long since_us) {
     REQUIRE_GPU(gpu, count && (rows || !*count));
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    uint64_t now = clock_ns(), wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000;
-    unsigned needed = 0;
+    uint64_t wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000, current = clock_ns() / PERIOD_NS;
+    uint64_t periods = wall_us > since_us ? (wall_us - since_us) / (PERIOD_NS / 1000) : 0;
+    periods = periods < PERIODS ? periods : PERIODS - 1;
+    unsigned needed = 0, pid;
     for (int slot = 0; slot < MAX_TENANTS; slot++) {
-        unsigned pid = gpu->board->tenants[slot].bytes ? reported_pid(gpu, slot) : 0;
-        for (uint64_t age = 1; pid && age < PERIODS; age++) {
-            uint64_t number = now / PERIOD_NS - age, period = gpu->board->tenants[slot].periods[number % PERIODS];
-            uint64_t at_us = wall_us - (now - (number + 1) * PERIOD_NS) / 1000;
-            uint64_t percent = period >> 32 == number ? ((period & 0xffffffff) * 100 + PERIOD_NS / 2) / PERIOD_NS : 0;
-            if (at_us > since_us && needed++ < *count)
-                rows[needed - 1] = (struct nvml_sample){pid, at_us, (unsigned)percent, 0, 0, 0};
+        uint64_t busy_ns = 0;
+        for (uint64_t number = current - periods; number < current && gpu->board->tenants[slot].bytes; number++) {
+            uint64_t period = gpu->board->tenants[slot].periods[number % PERIODS];
+            busy_ns += period >> 32 == number ? period & 0xffffffff : 0;
         }
+        if (busy_ns && (pid = reported_pid(gpu, slot)) && needed++ < *count)
+            rows[needed - 1] = (struct nvml_sample){pid, wall_us, (unsigned)(busy_ns * 100 / periods / PERIOD_NS), 0, 0, 0};
     }
     return needed ? finish_list(count, needed) : NVML_NOT_FOUND;
 }
