@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+C_FILES := $(wildcard src/dra_gpu_driver/limiter/c/*.[ch] src/dra_gpu_driver/lab/simulator/c/*.[ch] benchmarks/*.c)
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py \
-	$(wildcard proto/*/*.proto src/dra_gpu_driver/limiter/c/* src/dra_gpu_driver/lab/simulator/c/*)
+	$(wildcard proto/*/*.proto) src/dra_gpu_driver/limiter/c/flags $(C_FILES)
 
 .PHONY: demo test test-gpu lint bench install constraints
 
@@ -18,6 +19,7 @@ test-gpu:
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

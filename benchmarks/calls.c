@@ -26,7 +26,9 @@ struct calls {
     __typeof__(&cuMemFreeAsync) free_async;
 };
 
-static status launch(const struct calls *calls) { return calls->launch(function, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL); }
+static status launch(const struct calls *calls) {
+    return calls->launch(function, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
+}
 
 static status allocate(const struct calls *calls) {
     address memory;
@@ -49,7 +51,9 @@ static double batch_ns(status work(const struct calls *), const struct calls *ca
     return ((double)(end.tv_sec - start.tv_sec) * 1e9 + (double)(end.tv_nsec - start.tv_nsec)) / BATCH;
 }
 
-static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
+static int ascending(const void *a, const void *b) {
+    return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
 
 static struct calls found_by(void *find(void *, const char *)) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);

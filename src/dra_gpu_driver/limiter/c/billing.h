@@ -9,7 +9,9 @@
 
 struct bill {
     /* Busy times that are paid for, and never overlap, on a clock whose zero is arbitrary. */
-    struct span { int64_t from_ns, to_ns; } recent[RECENT_SPANS];
+    struct span {
+        int64_t from_ns, to_ns;
+    } recent[RECENT_SPANS];
     uint64_t window_start_ns, window_ns;
     int64_t overcharged_ns; /* in earlier windows, and not yet made up for */
     double discount;

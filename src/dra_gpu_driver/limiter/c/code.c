@@ -42,8 +42,8 @@ static status after_unloading(status result) {
 status cuModuleUnload(handle module) { return after_unloading(DRIVER(cuModuleUnload)(module)); }
 status cuGraphExecDestroy(handle graph) { return after_unloading(DRIVER(cuGraphExecDestroy)(graph)); }
 
-#define DEFINE_INSTANTIATE(name, type)                                                     \
-    status name(handle *executable, handle graph, type how) {                              \
+#define DEFINE_INSTANTIATE(name, type)                                                                        \
+    status name(handle *executable, handle graph, type how) {                                                 \
         return keep_if_it_fits(executable, DRIVER(cuGraphExecDestroy), DRIVER(name)(executable, graph, how)); \
     }
 DEFINE_INSTANTIATE(cuGraphInstantiateWithFlags, uint64_t)
@@ -51,12 +51,12 @@ DEFINE_INSTANTIATE(cuGraphInstantiateWithParams, void *)
 DEFINE_INSTANTIATE(cuGraphInstantiateWithParams_ptsz, void *)
 
 /* Libraries come in hundreds, and mostly reach the GPU only when used, so the next allocation measures them. */
-#define DEFINE_LOAD_LIBRARY(name, type)                                                    \
+#define DEFINE_LOAD_LIBRARY(name, type)                                                                        \
     status name(handle *library, type source, void *jit, void **jit_values, unsigned jit_count, void *options, \
-                void **values, unsigned count) {                                           \
-        status result = DRIVER(name)(library, source, jit, jit_values, jit_count, options, values, count); \
-        expire_measurements();                                                             \
-        return result;                                                                     \
+                void **values, unsigned count) {                                                               \
+        status result = DRIVER(name)(library, source, jit, jit_values, jit_count, options, values, count);     \
+        expire_measurements();                                                                                 \
+        return result;                                                                                         \
     }
 DEFINE_LOAD_LIBRARY(cuLibraryLoadData, const void *)
 DEFINE_LOAD_LIBRARY(cuLibraryLoadFromFile, const char *)

@@ -35,10 +35,12 @@ struct meter {
     unsigned generation;
     struct sample *running, **running_end, *spare;
     struct sample *last_paid;
-    int64_t last_paid_end_ns;    /* on the bill's clock */
+    int64_t last_paid_end_ns;   /* on the bill's clock */
     uint64_t queued, queued_ns; /* running, and not overdue */
     struct bill bill;
-    struct memory { uint64_t work, took_ns; } remembered[REMEMBERED];
+    struct memory {
+        uint64_t work, took_ns;
+    } remembered[REMEMBERED];
     struct meter *next;
 };
 
@@ -52,7 +54,9 @@ static int64_t elapsed_ns(handle from, handle to) {
     return (int64_t)((double)milliseconds * MILLISECOND);
 }
 
-static struct memory *memory_of(struct meter *meter, uint64_t work) { return &meter->remembered[mix(work) % REMEMBERED]; }
+static struct memory *memory_of(struct meter *meter, uint64_t work) {
+    return &meter->remembered[mix(work) % REMEMBERED];
+}
 
 static void recycle(struct sample *sample) {
     if (sample) {
@@ -69,7 +73,8 @@ static void pay_for(struct meter *meter, struct sample *sample) {
     uint64_t took = larger(minus(most, sample->idle_ns), smaller(before, most));
     *memory = (struct memory){sample->work, larger(took, before - before / 8)};
 
-    int64_t end = meter->last_paid_end_ns += meter->last_paid ? elapsed_ns(meter->last_paid->end, sample->end) : (int64_t)took;
+    int64_t end = meter->last_paid_end_ns +=
+        meter->last_paid ? elapsed_ns(meter->last_paid->end, sample->end) : (int64_t)took;
     recycle(meter->last_paid);
     meter->last_paid = sample;
     uint64_t owed = time_to_pay(&meter->bill, meter->gpu, (struct span){end - (int64_t)took, end});
@@ -163,7 +168,8 @@ static void destroy(struct sample *samples) {
 /* Waits for the share's turn. A captured launch does not run now: its graph's launch is metered instead. */
 struct sample *begin_launch(handle stream, uint64_t work) {
     handle context;
-    struct meter *meter = !is_capturing(stream) && DRIVER(cuStreamGetCtx)(stream, &context) == OK ? meter_for(context) : NULL;
+    struct meter *meter =
+        !is_capturing(stream) && DRIVER(cuStreamGetCtx)(stream, &context) == OK ? meter_for(context) : NULL;
     if (!meter || !meter->gpu)
         return NULL;
     RELAX_CAPTURE();
@@ -174,7 +180,13 @@ struct sample *begin_launch(handle stream, uint64_t work) {
     struct sample *sample = new_sample(meter);
     if (sample) {
         struct memory *memory = memory_of(meter, work);
-        *sample = (struct sample){sample->start, sample->end, stream, meter, meter->generation, work, now_ns(CLOCK_MONOTONIC),
+        *sample = (struct sample){sample->start,
+                                  sample->end,
+                                  stream,
+                                  meter,
+                                  meter->generation,
+                                  work,
+                                  now_ns(CLOCK_MONOTONIC),
                                   .expected_ns = memory->work == work ? memory->took_ns : QUEUE_NS};
         DRIVER(cuEventRecord)(sample->start, stream);
     }

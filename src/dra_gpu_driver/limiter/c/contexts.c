@@ -43,7 +43,9 @@ static status end_primary(int device, status end(int), bool is_reset) {
 }
 
 status cuDevicePrimaryCtxRelease(int device) { return end_primary(device, DRIVER(cuDevicePrimaryCtxRelease), false); }
-status cuDevicePrimaryCtxRelease_v2(int device) { return end_primary(device, DRIVER(cuDevicePrimaryCtxRelease_v2), false); }
+status cuDevicePrimaryCtxRelease_v2(int device) {
+    return end_primary(device, DRIVER(cuDevicePrimaryCtxRelease_v2), false);
+}
 status cuDevicePrimaryCtxReset(int device) { return end_primary(device, DRIVER(cuDevicePrimaryCtxReset), true); }
 status cuDevicePrimaryCtxReset_v2(int device) { return end_primary(device, DRIVER(cuDevicePrimaryCtxReset_v2), true); }
 
@@ -57,8 +59,8 @@ static status keep_context(struct gpu *gpu, handle context, status destroy(handl
     return OUT_OF_MEMORY;
 }
 
-#define CREATE(destroy, call)                                                              \
-    struct gpu *gpu;                                                                       \
+#define CREATE(destroy, call) \
+    struct gpu *gpu;          \
     return gpu_of_device(device, &gpu) ?: call ?: keep_context(gpu, *context, destroy)
 
 status cuCtxCreate_v2(handle *context, unsigned flags, int device) {

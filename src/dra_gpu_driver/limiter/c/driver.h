@@ -17,6 +17,7 @@ enum { ARRAY_LAYERED = 0x01, ARRAY_CUBEMAP = 0x04, ARRAY_SPARSE = 0x40, ARRAY_DE
 #define NEWEST_KNOWN_CUDA 13050
 #define PER_THREAD_STREAM ((handle)2)
 
+/* clang-format off */
 /* Where a struct is only read, its first members are enough. */
 struct location { int type, id; };
 struct placement { int type, handle_types; struct location location; };
@@ -130,6 +131,7 @@ struct nvml_sample { unsigned pid; unsigned long long at_us; unsigned busy_perce
     X(nvmlDeviceGetHandleByUUID, , 0, const char *, handle *)                                     \
     X(nvmlDeviceGetComputeRunningProcesses, _v3, 0, handle, unsigned *, struct nvml_process *)    \
     X(nvmlDeviceGetProcessUtilization, , 0, handle, struct nvml_sample *, unsigned *, unsigned long long)
+/* clang-format on */
 
 #define DECLARE(name, suffix, since, ...) __attribute__((visibility("default"))) status name##suffix(__VA_ARGS__);
 #define ENUMERATE(name, suffix, ...) FUNCTION_##name##suffix,

@@ -89,7 +89,8 @@ static struct gpu *read_grants(void) {
     bool readable = true;
     for (int i = scandir(path, &names, NULL, alphasort); i-- > 0; free(names[i]))
         if (readable && names[i]->d_name[0] != '.' && !(readable = add_grant(&list, directory, names[i]->d_name)))
-            fprintf(stderr, "dra-gpu: no GPU for this process: grant %s or its ledger is unusable: %m\n", names[i]->d_name);
+            fprintf(stderr, "dra-gpu: no GPU for this process: grant %s or its ledger is unusable: %m\n",
+                    names[i]->d_name);
     free(names);
     if (readable && !list)
         fprintf(stderr, "dra-gpu: no GPU for this process: there is no grant in %s\n", path);

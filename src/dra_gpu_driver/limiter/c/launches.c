@@ -1,40 +1,48 @@
 /* Every way of starting work on the GPU, and of waiting for it. */
 #include "limiter.h"
 
-#define METERED(stream, work, call)                                                        \
-    if (!any_throttled)                                                                    \
-        return call;                                                                       \
-    struct sample *sample = begin_launch(stream, work);                                    \
+#define METERED(stream, work, call)                     \
+    if (!any_throttled)                                 \
+        return call;                                    \
+    struct sample *sample = begin_launch(stream, work); \
     return end_launch(sample, call)
 
-static uint64_t work_of(handle function, uint64_t x, uint64_t y, uint64_t z) { return (uintptr_t)function ^ mix(x * y * z) << 32; }
+static uint64_t work_of(handle function, uint64_t x, uint64_t y, uint64_t z) {
+    return (uintptr_t)function ^ mix(x * y * z) << 32;
+}
 
-#define KERNEL handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, \
-               unsigned block_y, unsigned block_z, unsigned shared_bytes, handle stream, void **arguments
+#define KERNEL                                                                                              \
+    handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, \
+        unsigned block_z, unsigned shared_bytes, handle stream, void **arguments
 #define KERNEL_ARGUMENTS function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, arguments
 
-#define DEFINE_KERNEL(name, null_stream)                                                   \
-    status name(KERNEL, void **extra) { METERED(stream ?: null_stream, work_of(function, grid_x, grid_y, grid_z), DRIVER(name)(KERNEL_ARGUMENTS, extra)); }
+#define DEFINE_KERNEL(name, null_stream)                                          \
+    status name(KERNEL, void **extra) {                                           \
+        METERED(stream ?: null_stream, work_of(function, grid_x, grid_y, grid_z), \
+                DRIVER(name)(KERNEL_ARGUMENTS, extra));                           \
+    }
 DEFINE_BOTH(DEFINE_KERNEL, cuLaunchKernel)
 
-#define DEFINE_COOPERATIVE(name, null_stream)                                              \
-    status name(KERNEL) { METERED(stream ?: null_stream, work_of(function, grid_x, grid_y, grid_z), DRIVER(name)(KERNEL_ARGUMENTS)); }
+#define DEFINE_COOPERATIVE(name, null_stream)                                                                      \
+    status name(KERNEL) {                                                                                          \
+        METERED(stream ?: null_stream, work_of(function, grid_x, grid_y, grid_z), DRIVER(name)(KERNEL_ARGUMENTS)); \
+    }
 DEFINE_BOTH(DEFINE_COOPERATIVE, cuLaunchCooperativeKernel)
 
-#define DEFINE_CONFIGURED(name, null_stream)                                               \
-    status name(const struct launch_config *config, handle function, void **arguments, void **extra) { \
-        const struct launch_config *c = config ?: &(struct launch_config){0};              \
+#define DEFINE_CONFIGURED(name, null_stream)                                                                       \
+    status name(const struct launch_config *config, handle function, void **arguments, void **extra) {             \
+        const struct launch_config *c = config ?: &(struct launch_config){0};                                      \
         METERED(c->stream ?: null_stream, work_of(function, c->dimensions[0], c->dimensions[1], c->dimensions[2]), \
-                DRIVER(name)(config, function, arguments, extra));                         \
+                DRIVER(name)(config, function, arguments, extra));                                                 \
     }
 DEFINE_BOTH(DEFINE_CONFIGURED, cuLaunchKernelEx)
 
-#define DEFINE_GRAPH(name, null_stream)                                                    \
-    status name(handle graph, handle stream) {                                             \
-        stream = stream ?: null_stream;                                                    \
+#define DEFINE_GRAPH(name, null_stream)                                                              \
+    status name(handle graph, handle stream) {                                                       \
+        stream = stream ?: null_stream;                                                              \
         if (any_graph_memory && !is_capturing(stream) && back_graph(graph, stream) == OUT_OF_MEMORY) \
-            return OUT_OF_MEMORY;                                                          \
-        METERED(stream, (uintptr_t)graph, DRIVER(name)(graph, stream));                    \
+            return OUT_OF_MEMORY;                                                                    \
+        METERED(stream, (uintptr_t)graph, DRIVER(name)(graph, stream));                              \
     }
 DEFINE_BOTH(DEFINE_GRAPH, cuGraphLaunch)
 
@@ -66,7 +74,8 @@ static status after_waiting(status result) {
     return result;
 }
 
-#define DEFINE_WAIT(name, null_stream) status name(handle target) { return after_waiting(DRIVER(name)(target)); }
+#define DEFINE_WAIT(name, null_stream) \
+    status name(handle target) { return after_waiting(DRIVER(name)(target)); }
 DEFINE_BOTH(DEFINE_WAIT, cuStreamSynchronize)
 DEFINE_WAIT(cuEventSynchronize, NULL)
 DEFINE_WAIT(cuCtxSynchronize_v2, NULL)

@@ -76,7 +76,7 @@ static inline void unlock_at_exit(pthread_mutex_t **held) { pthread_mutex_unlock
 
 /* While any thread captures a graph, most queries would spoil the capture, unless made in relaxed mode. */
 static inline void exchange_capture_mode(int *mode) { DRIVER(cuThreadExchangeStreamCaptureMode)(mode); }
-#define RELAX_CAPTURE() \
+#define RELAX_CAPTURE()                                                                 \
     int capture_mode __attribute__((cleanup(exchange_capture_mode))) = CAPTURE_RELAXED; \
     exchange_capture_mode(&capture_mode)
 

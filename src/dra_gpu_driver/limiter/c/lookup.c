@@ -29,11 +29,12 @@ void *_Atomic driver_functions[FUNCTION_COUNT];
 
 #if defined(__x86_64__)
 #define FIRST_GLIBC "GLIBC_2.2.5"
-#define DLSYM_BODY \
-    "endbr64; push %rdi; push %rsi; push %rsi; mov %rsi, %rdi; call choose_dlsym; pop %rsi; pop %rsi; pop %rdi; jmp *%rax"
+#define DLSYM_BODY                                                                                                    \
+    "endbr64; push %rdi; push %rsi; push %rsi; mov %rsi, %rdi; call choose_dlsym; pop %rsi; pop %rsi; pop %rdi; jmp " \
+    "*%rax"
 #elif defined(__aarch64__)
 #define FIRST_GLIBC "GLIBC_2.17"
-#define DLSYM_BODY \
+#define DLSYM_BODY                                                                              \
     "stp x29, x30, [sp, -32]!; stp x0, x1, [sp, 16]; mov x0, x1; bl choose_dlsym; mov x16, x0;" \
     "ldp x0, x1, [sp, 16]; ldp x29, x30, [sp], 32; br x16"
 #endif
@@ -114,5 +115,6 @@ status cuGetProcAddress(const char *name, void **function, int version, uint64_t
 }
 
 status cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *outcome) {
-    return substitute(DRIVER(cuGetProcAddress_v2)(name, function, version, flags, outcome), name, function, version, flags);
+    return substitute(DRIVER(cuGetProcAddress_v2)(name, function, version, flags, outcome), name, function, version,
+                      flags);
 }

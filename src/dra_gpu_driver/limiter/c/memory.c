@@ -36,8 +36,9 @@ status cuMemAllocManaged(address *memory, size_t bytes, unsigned flags) {
 status cuMemAllocPitch_v2(address *memory, size_t *pitch, size_t width, size_t height, unsigned element_bytes) {
     struct entry entry = {.kind = MEMORY};
     size_t expected = round_up(width, PITCH_BYTES);
-    status result = charge_context(&entry, times(expected, height))
-        ?: keep_at(&entry, memory, DRIVER(cuMemAllocPitch_v2)(memory, pitch, width, height, element_bytes));
+    status result =
+        charge_context(&entry, times(expected, height))
+            ?: keep_at(&entry, memory, DRIVER(cuMemAllocPitch_v2)(memory, pitch, width, height, element_bytes));
     if (result != OK || *pitch <= expected || still_fits(entry.gpu, held_bytes(entry.gpu), WITH_OVERHEAD))
         return result;
     cuMemFree_v2(*memory);
@@ -57,20 +58,20 @@ status cuMemFree_v2(address memory) {
     return result;
 }
 
-#define DEFINE_FREE_ASYNC(name, null_stream)                                               \
-    status name(address memory, handle stream) {                                           \
-        struct entry entry;                                                                \
-        if (!withdraw(MEMORY, memory, &entry))                                             \
-            note_uncharged_free();                                                         \
-        return refund(&entry, DRIVER(name)(memory, stream));                               \
+#define DEFINE_FREE_ASYNC(name, null_stream)                 \
+    status name(address memory, handle stream) {             \
+        struct entry entry;                                  \
+        if (!withdraw(MEMORY, memory, &entry))               \
+            note_uncharged_free();                           \
+        return refund(&entry, DRIVER(name)(memory, stream)); \
     }
 DEFINE_BOTH(DEFINE_FREE_ASYNC, cuMemFreeAsync)
 
 /* Arrays. The driver does not tell their size, so the least is charged first, and the rest is measured. */
 
 static uint64_t least_bytes(const struct array_3d *array, unsigned levels) {
-    static const unsigned char channel_bytes[] = {
-        [0x01] = 1, [0x02] = 2, [0x03] = 4, [0x08] = 1, [0x09] = 2, [0x0a] = 4, [0x10] = 2, [0x20] = 4};
+    static const unsigned char channel_bytes[] = {[0x01] = 1, [0x02] = 2, [0x03] = 4, [0x08] = 1,
+                                                  [0x09] = 2, [0x0a] = 4, [0x10] = 2, [0x20] = 4};
     if (!array || (unsigned)array->format >= sizeof channel_bytes || array->flags & (ARRAY_SPARSE | ARRAY_DEFERRED))
         return 0; /* packed and compressed formats are only measured; the others are backed through cuMemCreate */
     uint64_t texels = 0, level = 0;
@@ -93,20 +94,24 @@ static status keep_array(struct entry *entry, handle *array, status destroy(hand
 
 status cuArrayCreate_v2(handle *array, const struct array_2d *shape) {
     struct entry entry = {.kind = ARRAY};
-    uint64_t bytes = shape ? least_bytes(&(struct array_3d){shape->width, shape->height, 0, shape->format, shape->channels, 0}, 1) : 0;
-    return charge_context(&entry, bytes) ?: keep_array(&entry, array, cuArrayDestroy, DRIVER(cuArrayCreate_v2)(array, shape));
+    uint64_t bytes =
+        shape ? least_bytes(&(struct array_3d){shape->width, shape->height, 0, shape->format, shape->channels, 0}, 1)
+              : 0;
+    return charge_context(&entry, bytes)
+               ?: keep_array(&entry, array, cuArrayDestroy, DRIVER(cuArrayCreate_v2)(array, shape));
 }
 
 status cuArray3DCreate_v2(handle *array, const struct array_3d *shape) {
     struct entry entry = {.kind = ARRAY};
     return charge_context(&entry, least_bytes(shape, 1))
-        ?: keep_array(&entry, array, cuArrayDestroy, DRIVER(cuArray3DCreate_v2)(array, shape));
+               ?: keep_array(&entry, array, cuArrayDestroy, DRIVER(cuArray3DCreate_v2)(array, shape));
 }
 
 status cuMipmappedArrayCreate(handle *array, const struct array_3d *shape, unsigned levels) {
     struct entry entry = {.kind = ARRAY};
     return charge_context(&entry, least_bytes(shape, levels))
-        ?: keep_array(&entry, array, cuMipmappedArrayDestroy, DRIVER(cuMipmappedArrayCreate)(array, shape, levels));
+               ?: keep_array(&entry, array, cuMipmappedArrayDestroy,
+                             DRIVER(cuMipmappedArrayCreate)(array, shape, levels));
 }
 
 static status destroy_array(handle array, status destroy(handle)) {

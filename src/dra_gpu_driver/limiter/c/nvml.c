@@ -17,7 +17,8 @@ enum listing nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes) {
     handle device;
     unsigned count = MOST_ROWS, self = (unsigned)getpid();
     struct nvml_process *rows = malloc(count * sizeof *rows);
-    bool answered = rows && find_device(gpu, &device) && DRIVER(nvmlDeviceGetComputeRunningProcesses_v3)(device, &count, rows) == OK;
+    bool answered = rows && find_device(gpu, &device) &&
+                    DRIVER(nvmlDeviceGetComputeRunningProcesses_v3)(device, &count, rows) == OK;
     enum listing listing = answered ? NOT_LISTED : NO_ANSWER;
     for (unsigned i = 0; listing == NOT_LISTED && i < count; i++)
         if (rows[i].pid == self && rows[i].bytes != UINT64_MAX) {

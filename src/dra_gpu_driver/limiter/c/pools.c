@@ -134,7 +134,8 @@ static status allocate(address *memory, size_t bytes, handle pool, handle stream
         if (charge(&room)) {
             result = keep(&room, DRIVER(cuMemAllocFromPoolAsync)(memory, bytes, pool, stream));
             /* A pool grows in chunks, and its spare memory may be too scattered to use. */
-            if (result != OK || !grew_past_limit(room.gpu, held_before) || still_fits(room.gpu, held_before, CACHES_ONLY))
+            if (result != OK || !grew_past_limit(room.gpu, held_before) ||
+                still_fits(room.gpu, held_before, CACHES_ONLY))
                 return result;
             DRIVER(cuMemFreeAsync)(*memory, stream);
         }
@@ -152,19 +153,20 @@ static status current_pool(handle stream, handle *pool) {
     return result == OK && gpu ? DRIVER(cuDeviceGetMemPool)(pool, gpu->device) : result;
 }
 
-#define DEFINE_ALLOCATE(name, null_stream)                                                 \
-    status name(address *memory, size_t bytes, handle stream) {                            \
-        handle pool = NULL;                                                                \
-        stream = stream ?: null_stream;                                                    \
-        status result = is_captured(stream) ? OK : current_pool(stream, &pool);            \
+#define DEFINE_ALLOCATE(name, null_stream)                                                                   \
+    status name(address *memory, size_t bytes, handle stream) {                                              \
+        handle pool = NULL;                                                                                  \
+        stream = stream ?: null_stream;                                                                      \
+        status result = is_captured(stream) ? OK : current_pool(stream, &pool);                              \
         return result ?: pool ? allocate(memory, bytes, pool, stream) : DRIVER(name)(memory, bytes, stream); \
     }
 DEFINE_BOTH(DEFINE_ALLOCATE, cuMemAllocAsync)
 
-#define DEFINE_ALLOCATE_FROM(name, null_stream)                                            \
-    status name(address *memory, size_t bytes, handle pool, handle stream) {               \
-        stream = stream ?: null_stream;                                                    \
-        return is_captured(stream) ? DRIVER(name)(memory, bytes, pool, stream) : allocate(memory, bytes, pool, stream); \
+#define DEFINE_ALLOCATE_FROM(name, null_stream)                                \
+    status name(address *memory, size_t bytes, handle pool, handle stream) {   \
+        stream = stream ?: null_stream;                                        \
+        return is_captured(stream) ? DRIVER(name)(memory, bytes, pool, stream) \
+                                   : allocate(memory, bytes, pool, stream);    \
     }
 DEFINE_BOTH(DEFINE_ALLOCATE_FROM, cuMemAllocFromPoolAsync)
 
@@ -180,10 +182,10 @@ status cuGraphAddNode(handle *node, handle graph, const handle *after, size_t co
     return DRIVER(cuGraphAddNode)(node, graph, after, count, type);
 }
 
-#define DEFINE_ADD_NODE(name)                                                              \
+#define DEFINE_ADD_NODE(name)                                                                                  \
     status name(handle *node, handle graph, const handle *after, const void *edges, size_t count, int *type) { \
-        any_graph_memory |= type && *type == NODE_ALLOCATES;                               \
-        return DRIVER(name)(node, graph, after, edges, count, type);                       \
+        any_graph_memory |= type && *type == NODE_ALLOCATES;                                                   \
+        return DRIVER(name)(node, graph, after, edges, count, type);                                           \
     }
 DEFINE_ADD_NODE(cuGraphAddNode_v2)
 DEFINE_ADD_NODE(cuGraphAddNode_v3)
@@ -211,7 +213,7 @@ status back_graph(handle graph, handle stream) {
     return OUT_OF_MEMORY;
 }
 
-#define DEFINE_UPLOAD(name, null_stream)                                                   \
+#define DEFINE_UPLOAD(name, null_stream) \
     status name(handle graph, handle stream) { return back_graph(graph, stream ?: null_stream); }
 DEFINE_BOTH(DEFINE_UPLOAD, cuGraphUpload)
 

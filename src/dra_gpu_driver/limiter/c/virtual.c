@@ -37,7 +37,8 @@ status cuMemMap(address start, size_t bytes, size_t offset, address physical, ui
     status result = DRIVER(cuMemMap)(start, bytes, offset, physical, flags);
     LOCK(&mutex);
     if (result == OK)
-        table_put((struct entry){.kind = MAPPING, .key = start, .bytes = bytes, .link = add_reference(physical) ? physical : 0});
+        table_put((struct entry){
+            .kind = MAPPING, .key = start, .bytes = bytes, .link = add_reference(physical) ? physical : 0});
     return result;
 }
 

@@ -18,7 +18,7 @@ static void after_fork_in_child(void) {
 }
 
 static status describe(status error, const char **out, bool by_name) {
-#define AS_CASE(name, code, text)                                                                                      \
+#define AS_CASE(name, code, text) \
     case name: *out = by_name ? #name : text; return CUDA_SUCCESS;
     switch (error) { STATUSES(AS_CASE) }
     *out = NULL;

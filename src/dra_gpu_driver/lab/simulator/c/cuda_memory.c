@@ -142,11 +142,14 @@ status cuMipmappedArrayCreate(char **array, const struct array_3d *shape, unsign
     return allocate(array, levels > 1 ? bytes + bytes / 2 : bytes, !(shape->flags & ARRAY_UNBACKED));
 }
 
-status cuArray3DCreate_v2(char **array, const struct array_3d *shape) { return cuMipmappedArrayCreate(array, shape, 1); }
+status cuArray3DCreate_v2(char **array, const struct array_3d *shape) {
+    return cuMipmappedArrayCreate(array, shape, 1);
+}
 
 status cuArrayCreate_v2(char **array, const struct array_2d *shape) {
     CHECK(shape, CUDA_ERROR_INVALID_VALUE);
-    return cuArray3DCreate_v2(array, &(struct array_3d){shape->width, shape->height, 0, shape->format, shape->channels, 0});
+    return cuArray3DCreate_v2(array,
+                              &(struct array_3d){shape->width, shape->height, 0, shape->format, shape->channels, 0});
 }
 
 status cuArrayDestroy(char *array) { return cuMemFree_v2(array); }
@@ -172,7 +175,9 @@ status cuMemAddressReserve(char **start, size_t bytes) {
     return (*start = reserve(bytes)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-status cuMemAddressFree(char *start, size_t bytes) { return munmap(start, bytes) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
+status cuMemAddressFree(char *start, size_t bytes) {
+    return munmap(start, bytes) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
 
 status cuMemCreate(struct physical **physical, size_t bytes, const int placement[4]) {
     ENTER(physical && placement && bytes && bytes % (2 * MIB) == 0);

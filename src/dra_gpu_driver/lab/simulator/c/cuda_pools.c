@@ -2,7 +2,15 @@
 #include "cuda_state.h"
 
 #define CHUNK_BYTES (32 * MIB)
-enum { ON_DEVICE = 1, TYPE_MANAGED = 2, RELEASE_THRESHOLD = 4, RESERVED = 5, USED = 7, GRAPHS_RESERVED = 2, NODE_ALLOCATES = 10 };
+enum {
+    ON_DEVICE = 1,
+    TYPE_MANAGED = 2,
+    RELEASE_THRESHOLD = 4,
+    RESERVED = 5,
+    USED = 7,
+    GRAPHS_RESERVED = 2,
+    NODE_ALLOCATES = 10
+};
 
 static struct pool {
     struct gpu *gpu; /* null if its memory is on the host, or managed */
@@ -145,7 +153,8 @@ struct allocating_node {
     char *pointer;
 };
 
-status cuGraphAddMemAllocNode(void **node, struct graph *graph, void *after, size_t count, struct allocating_node *asked) {
+status cuGraphAddMemAllocNode(void **node, struct graph *graph, void *after, size_t count,
+                              struct allocating_node *asked) {
     (void)after, (void)count;
     ENTER(node && graph && asked);
     graph->memory_bytes += asked->bytes;

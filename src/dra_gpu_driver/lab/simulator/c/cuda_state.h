@@ -9,19 +9,19 @@
 
 #pragma GCC visibility push(hidden)
 
-#define STATUSES(X)                                                                                                    \
-    X(CUDA_SUCCESS, 0, "no error")                                                                                     \
-    X(CUDA_ERROR_INVALID_VALUE, 1, "invalid argument")                                                                 \
-    X(CUDA_ERROR_OUT_OF_MEMORY, 2, "out of memory")                                                                    \
-    X(CUDA_ERROR_NOT_INITIALIZED, 3, "initialization error")                                                           \
-    X(CUDA_ERROR_NO_DEVICE, 100, "no CUDA-capable device is detected")                                                 \
-    X(CUDA_ERROR_INVALID_DEVICE, 101, "invalid device ordinal")                                                        \
-    X(CUDA_ERROR_INVALID_CONTEXT, 201, "invalid device context")                                                       \
-    X(CUDA_ERROR_NOT_READY, 600, "device not ready")                                                                   \
-    X(CUDA_ERROR_NOT_PERMITTED, 800, "operation not permitted")                                                        \
-    X(CUDA_ERROR_NOT_SUPPORTED, 801, "operation not supported")                                                        \
-    X(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900, "operation not permitted when stream is capturing")                  \
-    X(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, 901, "operation failed due to a previous error during capture")           \
+#define STATUSES(X)                                                                                          \
+    X(CUDA_SUCCESS, 0, "no error")                                                                           \
+    X(CUDA_ERROR_INVALID_VALUE, 1, "invalid argument")                                                       \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2, "out of memory")                                                          \
+    X(CUDA_ERROR_NOT_INITIALIZED, 3, "initialization error")                                                 \
+    X(CUDA_ERROR_NO_DEVICE, 100, "no CUDA-capable device is detected")                                       \
+    X(CUDA_ERROR_INVALID_DEVICE, 101, "invalid device ordinal")                                              \
+    X(CUDA_ERROR_INVALID_CONTEXT, 201, "invalid device context")                                             \
+    X(CUDA_ERROR_NOT_READY, 600, "device not ready")                                                         \
+    X(CUDA_ERROR_NOT_PERMITTED, 800, "operation not permitted")                                              \
+    X(CUDA_ERROR_NOT_SUPPORTED, 801, "operation not supported")                                              \
+    X(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900, "operation not permitted when stream is capturing")        \
+    X(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, 901, "operation failed due to a previous error during capture") \
     X(CUDA_ERROR_UNKNOWN, 999, "unknown error")
 
 #define AS_ENUMERATOR(name, code, text) name = code,
@@ -74,19 +74,19 @@ static inline void unlock(int *unused) {
 static inline uint64_t round_up(uint64_t bytes, uint64_t step) { return (bytes + step - 1) / step * step; }
 
 #define LOCK() int locked __attribute__((cleanup(unlock), unused)) = pthread_mutex_lock(&mutex)
-#define CHECK(condition, error)                                                                                        \
-    if (!(condition))                                                                                                  \
+#define CHECK(condition, error) \
+    if (!(condition))           \
     return error
-#define ENTER(valid)                                                                                                   \
-    LOCK();                                                                                                            \
-    CHECK(device_count, CUDA_ERROR_NOT_INITIALIZED);                                                                   \
+#define ENTER(valid)                                 \
+    LOCK();                                          \
+    CHECK(device_count, CUDA_ERROR_NOT_INITIALIZED); \
     CHECK(valid, CUDA_ERROR_INVALID_VALUE)
-#define ENTER_DEVICE(device, valid)                                                                                    \
-    ENTER(valid);                                                                                                      \
+#define ENTER_DEVICE(device, valid) \
+    ENTER(valid);                   \
     CHECK(device >= 0 && device < device_count, CUDA_ERROR_INVALID_DEVICE)
-#define ENTER_CONTEXT(valid)                                                                                           \
-    ENTER(valid);                                                                                                      \
-    CHECK(depth && stack[depth - 1]->references, CUDA_ERROR_INVALID_CONTEXT);                                          \
+#define ENTER_CONTEXT(valid)                                                 \
+    ENTER(valid);                                                            \
+    CHECK(depth &&stack[depth - 1]->references, CUDA_ERROR_INVALID_CONTEXT); \
     struct context *context __attribute__((unused)) = stack[depth - 1]
 
 #define NEW(pointer) CHECK(((pointer) = calloc(1, sizeof *(pointer))), CUDA_ERROR_OUT_OF_MEMORY)

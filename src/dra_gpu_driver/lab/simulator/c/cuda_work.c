@@ -15,7 +15,9 @@ static __thread int capture_mode;
 static struct graph *global_capture;
 static bool blocks;
 
-__attribute__((constructor)) static void read_environment(void) { blocks = atoi(getenv("CUDA_LAUNCH_BLOCKING") ?: "0"); }
+__attribute__((constructor)) static void read_environment(void) {
+    blocks = atoi(getenv("CUDA_LAUNCH_BLOCKING") ?: "0");
+}
 
 struct stream *stream_in(struct context *context, struct stream *stream) {
     if (stream == PER_THREAD_STREAM) {
@@ -25,11 +27,13 @@ struct stream *stream_in(struct context *context, struct stream *stream) {
     return stream > PER_THREAD_STREAM ? stream : &context->null_stream;
 }
 
-#define ENTER_STREAM(valid)                                                                                            \
-    ENTER_CONTEXT(valid);                                                                                              \
+#define ENTER_STREAM(valid) \
+    ENTER_CONTEXT(valid);   \
     stream = stream_in(context, stream)
 
-bool spoils_capture(void) { return global_capture && capture_mode != CAPTURE_RELAXED && (global_capture->spoilt = true); }
+bool spoils_capture(void) {
+    return global_capture && capture_mode != CAPTURE_RELAXED && (global_capture->spoilt = true);
+}
 
 static uint64_t next_moment(const struct stream *stream) {
     uint64_t now = clock_ns();
@@ -145,13 +149,13 @@ static status launch(void *function, struct stream *stream, uint64_t **arguments
 }
 
 #define UNUSED __attribute__((unused))
-#define DEFINE_KERNEL(name, null_stream)                                                                               \
-    status name(void *function, UNUSED unsigned grid_x, UNUSED unsigned grid_y, UNUSED unsigned grid_z,                \
-                UNUSED unsigned block_x, UNUSED unsigned block_y, UNUSED unsigned block_z,                             \
-                unsigned shared_bytes, struct stream *stream, uint64_t **arguments) {                                  \
-        if (shared_bytes)                                                                                              \
-            usleep(shared_bytes);                                                                                      \
-        return launch(function, stream ?: null_stream, arguments);                                                     \
+#define DEFINE_KERNEL(name, null_stream)                                                                          \
+    status name(void *function, UNUSED unsigned grid_x, UNUSED unsigned grid_y, UNUSED unsigned grid_z,           \
+                UNUSED unsigned block_x, UNUSED unsigned block_y, UNUSED unsigned block_z, unsigned shared_bytes, \
+                struct stream *stream, uint64_t **arguments) {                                                    \
+        if (shared_bytes)                                                                                         \
+            usleep(shared_bytes);                                                                                 \
+        return launch(function, stream ?: null_stream, arguments);                                                \
     }
 DEFINE_KERNEL(cuLaunchKernel, NULL)
 DEFINE_KERNEL(cuLaunchKernel_ptsz, PER_THREAD_STREAM)
@@ -233,10 +237,18 @@ status cuGraphLaunch(const struct graph *graph, struct stream *stream) {
 
 /* The flags come first in the parameters. */
 status cuGraphInstantiateWithParams(struct graph **executable, const struct graph *graph, const uint64_t *flags) {
-    return cuGraphInstantiateWithFlags(executable, graph) ?: *flags & AND_UPLOAD ? cuGraphUpload(graph, NULL) : CUDA_SUCCESS;
+    return cuGraphInstantiateWithFlags(executable, graph)
+               ?: *flags & AND_UPLOAD ? cuGraphUpload(graph, NULL)
+                                      : CUDA_SUCCESS;
 }
 
 status cuStreamSynchronize_ptsz(struct stream *stream) { return cuStreamSynchronize(stream ?: PER_THREAD_STREAM); }
-status cuEventRecord_ptsz(uint64_t *event, struct stream *stream) { return cuEventRecord(event, stream ?: PER_THREAD_STREAM); }
-status cuGraphUpload_ptsz(struct graph *graph, struct stream *stream) { return cuGraphUpload(graph, stream ?: PER_THREAD_STREAM); }
-status cuGraphLaunch_ptsz(struct graph *graph, struct stream *stream) { return cuGraphLaunch(graph, stream ?: PER_THREAD_STREAM); }
+status cuEventRecord_ptsz(uint64_t *event, struct stream *stream) {
+    return cuEventRecord(event, stream ?: PER_THREAD_STREAM);
+}
+status cuGraphUpload_ptsz(struct graph *graph, struct stream *stream) {
+    return cuGraphUpload(graph, stream ?: PER_THREAD_STREAM);
+}
+status cuGraphLaunch_ptsz(struct graph *graph, struct stream *stream) {
+    return cuGraphLaunch(graph, stream ?: PER_THREAD_STREAM);
+}

@@ -11,8 +11,8 @@ enum { EXIT_BAD_ARGUMENT = 2, EXIT_NOT_FOUND = 6, EXIT_NO_DRIVER = 9, TEXT = 96,
 enum field { INDEX, NAME, UUID, BUS_ID, DRIVER, CAPABILITY, TOTAL, RESERVED, USED, FREE, FIELDS };
 
 static const char *const field_names[FIELDS] = {
-    "index",       "name",         "uuid",            "pci.bus_id",  "driver_version",
-    "compute_cap", "memory.total", "memory.reserved", "memory.used", "memory.free",
+    "index",           "name",        "uuid",        "pci.bus_id", "driver_version", "compute_cap", "memory.total",
+    "memory.reserved", "memory.used", "memory.free",
 };
 
 static struct {
@@ -78,7 +78,8 @@ static void parse_options(int argc, char **argv) {
             options.units = !strstr(optarg, "nounits");
             break;
         default:
-            puts("The simulated nvidia-smi takes: [-L] [-i GPU] [--query-gpu=FIELDS --format=csv[,noheader][,nounits]]");
+            puts(
+                "The simulated nvidia-smi takes: [-L] [-i GPU] [--query-gpu=FIELDS --format=csv[,noheader][,nounits]]");
             exit(EXIT_BAD_ARGUMENT);
         }
     }
@@ -87,14 +88,16 @@ static void parse_options(int argc, char **argv) {
 static void print_heading(void) {
     if (options.column_count && options.header) {
         for (int i = 0; i < options.column_count; i++)
-            printf("%s%s%s", i ? ", " : "", field_names[options.columns[i]], options.columns[i] >= TOTAL ? " [MiB]" : "");
+            printf("%s%s%s", i ? ", " : "", field_names[options.columns[i]],
+                   options.columns[i] >= TOTAL ? " [MiB]" : "");
         puts("");
     } else if (!options.column_count && !options.list) {
         char driver[TEXT] = "";
         int cuda = 0;
         nvmlSystemGetDriverVersion(driver, sizeof driver);
         nvmlSystemGetCudaDriverVersion_v2(&cuda);
-        printf("NVIDIA-SMI (simulated)   Driver Version: %s   CUDA Version: %d.%d\n", driver, cuda / 1000, cuda % 1000 / 10);
+        printf("NVIDIA-SMI (simulated)   Driver Version: %s   CUDA Version: %d.%d\n", driver, cuda / 1000,
+               cuda % 1000 / 10);
         printf("%3s  %-24s %-18s %s\n", "GPU", "Name", "Bus-Id", "Memory-Usage");
     }
 }

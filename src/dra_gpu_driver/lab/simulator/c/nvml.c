@@ -12,15 +12,16 @@ enum { ARCHITECTURE_AMPERE = 7, MIG_MEMORY_GIB = 40, ADDRESSING_NONE = 0, FIRST_
 
 static atomic_int clients;
 
-#define REQUIRE(valid)                                                                                                 \
-    do {                                                                                                               \
-        if (clients <= 0)                                                                                              \
-            return NVML_UNINITIALIZED;                                                                                 \
-        if (!(valid))                                                                                                  \
-            return NVML_INVALID_ARGUMENT;                                                                              \
+#define REQUIRE(valid)                    \
+    do {                                  \
+        if (clients <= 0)                 \
+            return NVML_UNINITIALIZED;    \
+        if (!(valid))                     \
+            return NVML_INVALID_ARGUMENT; \
     } while (0)
 
-#define REQUIRE_GPU(gpu, valid) REQUIRE((gpu) >= machine()->gpus && (gpu) < machine()->gpus + machine()->gpu_count && (valid))
+#define REQUIRE_GPU(gpu, valid) \
+    REQUIRE((gpu) >= machine()->gpus && (gpu) < machine()->gpus + machine()->gpu_count && (valid))
 
 static nvml_status copy_text(char *to, unsigned size, const char *text) {
     if (strlen(text) >= size)
@@ -108,11 +109,11 @@ nvml_status nvmlDeviceGetUUID(struct gpu *gpu, char *uuid, unsigned size) {
     return copy_text(uuid, size, gpu->uuid);
 }
 
-#define NUMBER_QUERY(function, value)                                                                                  \
-    nvml_status function(struct gpu *gpu, unsigned *out) {                                                             \
-        REQUIRE_GPU(gpu, out);                                                                                         \
-        *out = (value);                                                                                                \
-        return NVML_SUCCESS;                                                                                           \
+#define NUMBER_QUERY(function, value)                      \
+    nvml_status function(struct gpu *gpu, unsigned *out) { \
+        REQUIRE_GPU(gpu, out);                             \
+        *out = (value);                                    \
+        return NVML_SUCCESS;                               \
     }
 
 NUMBER_QUERY(nvmlDeviceGetIndex, (unsigned)(gpu - machine()->gpus))
@@ -213,7 +214,8 @@ nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample 
     REQUIRE_GPU(gpu, count && (rows || !*count));
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    uint64_t wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000, current = clock_ns() / PERIOD_NS;
+    uint64_t wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000,
+             current = clock_ns() / PERIOD_NS;
     uint64_t periods = wall_us > since_us ? (wall_us - since_us) / (PERIOD_NS / 1000) : 0;
     periods = periods < PERIODS ? periods : PERIODS - 1;
     unsigned needed = 0, pid;
@@ -224,7 +226,8 @@ nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample 
             busy_ns += period >> 32 == number ? period & 0xffffffff : 0;
         }
         if (busy_ns && (pid = reported_pid(gpu, slot)) && needed++ < *count)
-            rows[needed - 1] = (struct nvml_sample){pid, wall_us, (unsigned)(busy_ns * 100 / periods / PERIOD_NS), 0, 0, 0};
+            rows[needed - 1] =
+                (struct nvml_sample){pid, wall_us, (unsigned)(busy_ns * 100 / periods / PERIOD_NS), 0, 0, 0};
     }
     return needed ? finish_list(count, needed) : NVML_NOT_FOUND;
 }
@@ -254,5 +257,9 @@ static nvml_status access_limit(struct gpu *gpu, struct nvml_limits *limits, boo
     return NVML_INSUFFICIENT_SIZE;
 }
 
-nvml_status nvmlDeviceSetMemoryLimits_v1(struct gpu *gpu, struct nvml_limits *limits) { return access_limit(gpu, limits, true); }
-nvml_status nvmlDeviceGetMemoryLimits_v1(struct gpu *gpu, struct nvml_limits *limits) { return access_limit(gpu, limits, false); }
+nvml_status nvmlDeviceSetMemoryLimits_v1(struct gpu *gpu, struct nvml_limits *limits) {
+    return access_limit(gpu, limits, true);
+}
+nvml_status nvmlDeviceGetMemoryLimits_v1(struct gpu *gpu, struct nvml_limits *limits) {
+    return access_limit(gpu, limits, false);
+}
