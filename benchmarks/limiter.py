@@ -51,9 +51,9 @@ def added_to_start(node, command):
     return f"{1000 * statistics.median(seconds(limited) - seconds(plain) for _ in range(200)):.2f} ms"
 
 
-def compute_received(node, percents, way):
+def compute_received(node, percents, way, measured_seconds=5):
     tenants = [node.tenant(node.grant(1024, percent)) for percent in percents]
-    for seconds in (5, 5):  # the first run lets them settle
+    for seconds in (5, measured_seconds):  # the first run lets them settle
         for tenant in tenants:
             tenant.send(f"busy_percent({way}, {seconds})")
         received = [tenant.reply() for tenant in tenants]
@@ -71,7 +71,10 @@ def measure(node):
         for name, way in (("0.1 ms kernels", "kernel, 0.1"), ("20 ms graphs", "graph, 20")):
             yield f"Compute {percent}, {name}", compute_received(node, [percent], way)
     for percents in ([25, 50], [50, 50]):
-        yield f"Compute {percents} side by side, 2 ms kernels", compute_received(node, percents, "kernel, 2")
+        yield (
+            f"Compute {percents} side by side, 2 ms kernels",
+            compute_received(node, percents, "kernel, 2", 30),
+        )
 
 
 if __name__ == "__main__":

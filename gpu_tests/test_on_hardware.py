@@ -112,7 +112,7 @@ def test_compute_is_within_5_points_of_the_share(gpu, as_graph, size):
 @needs("torch")
 def test_compute_side_by_side(gpu):
     alone = gpu.run(None, "multiply", False, 2)
-    tenants = [gpu.start(gpu.share(2048, n), "multiply", False, 8) for n in (25, 50)]
+    tenants = [gpu.start(gpu.share(2048, n), "multiply", False, 20) for n in (25, 50)]
 
     received = [100 * tenant.result() / alone for tenant in tenants]
 

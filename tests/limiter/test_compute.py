@@ -52,7 +52,7 @@ def test_the_processes_of_a_share_have_one_ceiling(node):
     tenants = [node.tenant(share) for _ in range(3)]
 
     for tenant in tenants:
-        tenant.send("busy_percent(kernel, 2, 3)")
+        tenant.send("busy_percent(kernel, 2, 6)")
 
     assert held_to(30, sum(tenant.reply() for tenant in tenants))
 
@@ -62,7 +62,7 @@ def test_time_that_a_neighbour_takes_is_not_charged(node):
     neighbour.send("busy_percent(synchronized, 16, 600)")
     tenant("busy_percent(synchronized, 8, 6)")
 
-    assert held_to(20, tenant("busy_percent(synchronized, 8, 3)"))
+    assert held_to(20, tenant("busy_percent(synchronized, 8, 5)"))
 
 
 @pytest.mark.parametrize("neighbours", [0, 1])

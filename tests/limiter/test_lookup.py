@@ -219,6 +219,14 @@ def test_its_declarations_agree_with_nvidias_headers(node):
         "offsetof(struct array_2d, channels)": "offsetof(CUDA_ARRAY_DESCRIPTOR, NumChannels)",
         "offsetof(struct array_3d, flags)": "offsetof(CUDA_ARRAY3D_DESCRIPTOR, Flags)",
         "offsetof(struct launch_config, stream)": "offsetof(CUlaunchConfig, hStream)",
+        "NVML_LACKS_FUNCTION": "NVML_ERROR_FUNCTION_NOT_FOUND",
+        "offsetof(struct nvml_memory, free)": "offsetof(nvmlMemory_t, free)",
+        "offsetof(struct nvml_memory_v2, reserved)": "offsetof(nvmlMemory_v2_t, reserved)",
+        "offsetof(struct nvml_memory_v2, used)": "offsetof(nvmlMemory_v2_t, used)",
+        "offsetof(struct nvml_process, bytes)": "offsetof(nvmlProcessInfo_t, usedGpuMemory)",
+        "sizeof(struct nvml_process)": "sizeof(nvmlProcessInfo_t)",
+        "offsetof(struct nvml_sample, busy_percent)": "offsetof(nvmlProcessUtilizationSample_t, smUtil)",
+        "sizeof(struct nvml_sample)": "sizeof(nvmlProcessUtilizationSample_t)",
         "sizeof(struct device_launch)": "sizeof(CUDA_LAUNCH_PARAMS)",
     }
     checks += [f"(int)({ours}) == (int)({theirs})" for ours, theirs in constants.items()]
@@ -226,7 +234,9 @@ def test_its_declarations_agree_with_nvidias_headers(node):
         (LIMITER_SOURCES / "driver.h").read_text().partition("/* X(name")[0].replace("#pragma once", "")
     )
     source = (
-        own_types + "#include <cudaTypedefs.h>\n" + "".join(f'_Static_assert({c}, "");\n' for c in checks)
+        own_types
+        + "#include <cudaTypedefs.h>\n#include <nvml.h>\n"
+        + "".join(f'_Static_assert({c}, "");\n' for c in checks)
     )
 
     assert len(functions) > 80

@@ -29,13 +29,17 @@ static uint64_t not_yet_paid(struct bill *bill, struct span busy) {
  * taken off the next charges. An error of NVML's then costs no more than its own size.
  */
 static void compare_with_nvml(struct bill *bill, const struct gpu *gpu, uint64_t length_ns) {
-    double percent, charged = (double)bill->window_ns, excess = 0;
+    double percent, charged = (double)bill->window_ns;
     /* NVML keeps its samples for a few seconds only, and rounds them. */
-    if (length_ns < 5 * WINDOW_NS && nvml_own_busy_percent(gpu, length_ns, &percent))
-        excess = (double)bill->overcharged_ns + charged - (double)length_ns * (percent + 0.5) / 100;
-    excess = excess > charged ? charged : excess < -charged ? -charged : excess;
-    bill->overcharged_ns = (int64_t)excess;
-    bill->discount = excess > 0 ? MOST_DISCOUNT * excess / charged : 0;
+    if (!charged || length_ns > 5 * WINDOW_NS || !nvml_own_busy_percent(gpu, length_ns, &percent)) {
+        bill->overcharged_ns = 0;
+        return;
+    }
+    double excess = charged - (double)length_ns * (percent + 0.5) / 100;
+    bill->overcharged_ns = later(earlier(bill->overcharged_ns + (int64_t)excess, WINDOW_NS), -(int64_t)WINDOW_NS);
+    /* Slowly, or two shares would take turns at spending all that they are owed. */
+    double wanted = (excess + (double)bill->overcharged_ns / 8) / charged;
+    bill->discount += ((wanted < 0 ? 0 : wanted > MOST_DISCOUNT ? MOST_DISCOUNT : wanted) - bill->discount) / 2;
 }
 
 uint64_t time_to_pay(struct bill *bill, const struct gpu *gpu, struct span busy) {

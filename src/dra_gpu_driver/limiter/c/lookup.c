@@ -58,7 +58,7 @@ RUNS_EARLY static dlsym_function *libc_dlsym(void) {
 static const char *library_with(const char *symbol) { return *symbol == 'n' ? "libnvidia-ml.so.1" : "libcuda.so.1"; }
 
 static status cuda_lacks_it(void) { return NOT_FOUND; }
-static status nvml_lacks_it(void) { return NVML_FUNCTION_NOT_FOUND; }
+static status nvml_lacks_it(void) { return NVML_LACKS_FUNCTION; }
 
 void *resolve(enum function function) {
     const char *symbol = symbols[function];
