@@ -6,16 +6,12 @@ from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.observe import allocator
 from dra_gpu_driver.model.errors import DriverError
 
-from support.manifests import GIB, MIB, attribute, claim, container, pod, request, workload
+from support.manifests import GIB, MIB, claim, container, on, pod, request, workload
 from support.space import plugin_page
 
 GRANTED, REFUSED = "CUDA_SUCCESS", "CUDA_ERROR_OUT_OF_MEMORY"
 # This puts the driver in front of the limiter.
 PAST_THE_LIMITER = ("env", "LD_PRELOAD=libcuda.so.1")
-
-
-def on(uuid):
-    return f'{attribute("uuid")} == "{uuid}"'
 
 
 def totals_mib(space, pod_name, container_name="main"):

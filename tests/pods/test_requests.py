@@ -11,6 +11,7 @@ from support.manifests import (
     claim,
     container,
     device_class,
+    on,
     opaque,
     pod,
     request,
@@ -26,10 +27,6 @@ PARTIAL_ALL = 'dra_gpu_claim_errors_total{operation="prepare",reason="partial_al
 
 def limits(view):
     return sorted((g["uuid"], g["access"], g["memory_bytes"], g["compute_percent"]) for g in view.grants)
-
-
-def on(uuid):
-    return f'{attribute("uuid")} == "{uuid}"'
 
 
 @pytest.mark.parametrize(

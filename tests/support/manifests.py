@@ -10,6 +10,10 @@ def attribute(name):
     return f'device.attributes["{DRIVER}"].{name}'
 
 
+def on(uuid):
+    return f'{attribute("uuid")} == "{uuid}"'
+
+
 def alternative(
     name="gpu", *, count=None, all=False, admin=False, where=None, device_class=DRIVER, **capacity
 ):

@@ -40,18 +40,18 @@ _REGISTRATION_WAIT_SECONDS = 3
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._api = Api(settings.kubeconfig)
+        api = Api(settings.kubeconfig)
         self._metrics = metrics = Metrics()
-        self._events = Events(self._api, settings.node_name)
+        self._events = Events(api, settings.node_name)
         self._store = store = ClaimStore(
             settings.claims_dir, settings.plugin_dir / "limiter", settings.cdi_dir
         )
-        reader = ClaimReader(self._api, DRIVER_NAME)
+        reader = ClaimReader(api, DRIVER_NAME)
         self._preparer = Preparer(reader, store, settings.node_name, settings.slots)
         self._service = DraService(self._preparer, settings.node_name, metrics.observe_claim)
         self._registration = Registration(DRIVER_NAME, settings.dra_socket)
         self._publisher = publisher = Publisher(
-            self._api,
+            api,
             self._events,
             settings.node_name,
             settings.slots,
@@ -117,9 +117,7 @@ class Daemon:
         while not self._inventory.gpus:
             withdrawn = withdrawn or self._publisher.withdraw()
             time.sleep(_HARDWARE_CHECK_SECONDS)
-            earlier = self._inventory
-            self._look_for_gpus()
-            if self._inventory != earlier:
+            if self._look_for_gpus():
                 self._report_hardware()
         self._start(self._watch_use)
         # A pod that is placed before the kubelet knows the driver waits a minute for its next try.
@@ -145,11 +143,14 @@ class Daemon:
     def _warn_on_claim(self, claim: ClaimRef, reason: str, message: str) -> None:
         self._events.warn_on_claim(claim, self._holders.pods.get(claim, ()), reason, message)
 
-    def _look_for_gpus(self) -> None:
+    def _look_for_gpus(self) -> bool:
+        """True if the inventory has changed."""
         inventory = self._discovery.take_inventory()
-        if inventory != self._inventory:
-            self._preparer.use(inventory)
-            self._inventory = inventory
+        if inventory == self._inventory:
+            return False
+        self._preparer.use(inventory)
+        self._inventory = inventory
+        return True
 
     def _report_hardware(self) -> None:
         if self._inventory.problem:

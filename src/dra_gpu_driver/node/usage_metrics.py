@@ -43,8 +43,7 @@ class UsageCollector(Collector):
 
     def _values(self) -> dict[str, dict[tuple[str, ...], float]]:
         latest, pods = self._watchdog.latest, self._holders.pods
-        checked = {grant.id: grant for plan in latest.plans for grant in plan.grants}
-        uses = use_by_grant(latest.processes, checked)
+        uses = use_by_grant(latest.processes, latest.grants)
         over = {grant_id for overuse in latest.overuses for grant_id in overuse.grant_ids}
         values: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(float) for name in _GAUGES}
         for plan in self._store.plans():
@@ -55,7 +54,7 @@ class UsageCollector(Collector):
                     values["pod_info"][*labels, pod.name, grant.access] = 1
                 if grant.memory_bytes:
                     values["claim_memory_limit_bytes"][labels] += grant.memory_bytes
-                if grant.id in checked:
+                if grant.id in latest.grants:
                     use = uses.get(grant.id, Use())
                     values["claim_memory_used_bytes"][labels] += use.memory_bytes
                     values["claim_compute_used_ratio"][labels] += use.busy_percent / 100

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import NoReturn
 
@@ -30,7 +30,7 @@ _REPEAT_WARNING_SECONDS = 600
 
 @dataclass(frozen=True)
 class Round:
-    plans: Sequence[Plan] = ()
+    grants: Mapping[str, Grant] = field(default_factory=dict)
     processes: Sequence[GpuProcess] = ()
     overuses: Sequence[Overuse] = ()
 
@@ -73,7 +73,7 @@ class Watchdog:
         identified = [self._identify(process, claims, grants) for process in self._read_processes(gpus)]
         processes = [process for process, _ in identified]
         overuses = find_overuse(processes, grants)
-        self.latest = Round(plans, processes, overuses)
+        self.latest = Round(grants, processes, overuses)
         self._limit_cgroups(identified, grants)
         self._store.shrink_ledgers()
 

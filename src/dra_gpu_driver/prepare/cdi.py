@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,12 +43,7 @@ def ledger_file_name(grant: Grant) -> str:
 class SpecRenderer:
     def __init__(self, inventory: Inventory, limiter_dir: Path) -> None:
         self._limiter_dir = limiter_dir
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__),
-            undefined=jinja2.StrictUndefined,
-            keep_trailing_newline=True,
-        )
-        templates.policies["json.dumps_kwargs"] = {}
+        templates = _templates()
         self._claim_template = templates.get_template("claim.json.j2")
         self._driver_edits = templates.get_template("driver_edits.json.j2").render(
             library_dirs=_LIBRARY_DIRS,
@@ -84,6 +80,18 @@ class SpecRenderer:
             # Where the kubelet's disk is noexec, the loader would only warn, and go on without the limiter.
             yield _mount(f"{self._limiter_dir}/{layout.LIBRARY}", f"{inside}/{layout.LIBRARY}", "ro", "exec")
             yield _mount(f"{self._limiter_dir}/{layout.PRELOAD_LIST}", f"/etc/{layout.PRELOAD_LIST}")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    """One for all inventories, so that each template is compiled once."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {}
+    return templates
 
 
 def _device_name(plan: Plan, grant: Grant) -> str:

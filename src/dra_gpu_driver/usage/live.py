@@ -59,11 +59,11 @@ def find_overuse(processes: Sequence[GpuProcess], grants: Mapping[str, Grant]) -
         {process.grant_ids for process in processes}, key=lambda ids: (len(ids), sorted(ids))
     ):
         limit = limit_of(grant_ids, grants)
+        if limit is None:
+            continue
         confined = tuple(
             process for process in processes if process.grant_ids and process.grant_ids <= grant_ids
         )
-        if limit is None:
-            continue
         overuse = Overuse(confined[0].gpu_uuid, grant_ids, limit, confined)
         # A container with several shares is not to blame for another that overuses one of them.
         explained = sum(other.excess_bytes for other in found if other.grant_ids < grant_ids)

@@ -3,7 +3,8 @@
 
 static atomic_int primary_references[MAX_DEVICES];
 
-static bool fits_with_context(struct gpu *gpu, uint64_t held_before) {
+static bool fits_with_context(struct gpu *gpu) {
+    uint64_t held_before = held_bytes(gpu);
     pthread_mutex_lock(&mutex);
     if (gpu)
         gpu->has_context = true;
@@ -24,7 +25,7 @@ status cuDevicePrimaryCtxRetain(handle *context, int device) {
     if (result != OK)
         return result;
     primary_references[device]++;
-    if (was_active || fits_with_context(gpu, held_bytes(gpu)))
+    if (was_active || fits_with_context(gpu))
         return OK;
     cuDevicePrimaryCtxRelease_v2(device);
     return OUT_OF_MEMORY;
@@ -53,7 +54,7 @@ static status keep_context(struct gpu *gpu, handle context, status destroy(handl
     pthread_mutex_lock(&mutex);
     table_put((struct entry){.kind = CONTEXT, .key = (uintptr_t)context, .gpu = gpu});
     pthread_mutex_unlock(&mutex);
-    if (fits_with_context(gpu, held_bytes(gpu)))
+    if (fits_with_context(gpu))
         return OK;
     destroy(context);
     return OUT_OF_MEMORY;
@@ -81,11 +82,7 @@ status cuGreenCtxCreate(handle *context, handle resources, int device, unsigned 
 
 static struct gpu *gpu_of_created(handle context, bool and_remove) {
     LOCK(&mutex);
-    struct entry *entry = table_find(CONTEXT, (uintptr_t)context);
-    struct gpu *gpu = entry ? entry->gpu : NULL;
-    if (entry && and_remove)
-        table_remove(entry);
-    return gpu;
+    return (and_remove ? table_take : table_get)(CONTEXT, (uintptr_t)context).gpu;
 }
 
 status cuCtxDestroy_v2(handle context) {

@@ -124,6 +124,9 @@ struct entry {
     struct gpu *gpu;
 };
 struct entry *table_find(enum kind kind, uint64_t key);
+/* Copies, of kind EMPTY and with no GPU if there is no such entry. The second also removes it. */
+struct entry table_get(enum kind kind, uint64_t key);
+struct entry table_take(enum kind kind, uint64_t key);
 void table_put(struct entry entry);
 void table_remove(struct entry *entry);
 void table_remove_if(bool (*is_gone)(const struct entry *, const void *), const void *argument);

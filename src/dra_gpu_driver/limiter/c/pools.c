@@ -31,9 +31,9 @@ static uint64_t pool_bytes(handle pool, int attribute) {
 
 static bool is_known(handle pool, struct gpu **gpu) {
     LOCK(&mutex);
-    struct entry *entry = table_find(POOL, (uintptr_t)pool);
-    *gpu = entry ? entry->gpu : NULL;
-    return entry != NULL;
+    struct entry entry = table_get(POOL, (uintptr_t)pool);
+    *gpu = entry.gpu;
+    return entry.kind != EMPTY;
 }
 
 static status add_pool(handle pool, struct gpu *gpu, bool managed) {
@@ -95,10 +95,7 @@ status cuMemPoolDestroy(handle pool) {
     any_orphans |= pool_bytes(pool, POOL_USED) > 0;
     pthread_mutex_lock(&mutex);
     status result = DRIVER(cuMemPoolDestroy)(pool);
-    struct entry *entry = result == OK ? table_find(POOL, (uintptr_t)pool) : NULL;
-    struct gpu *gpu = entry ? entry->gpu : NULL;
-    if (entry)
-        table_remove(entry);
+    struct gpu *gpu = result == OK ? table_take(POOL, (uintptr_t)pool).gpu : NULL;
     if (gpu) {
         struct pool **link = &gpu->pools;
         while ((*link)->pool != pool)

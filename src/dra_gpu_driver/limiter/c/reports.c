@@ -3,8 +3,6 @@
 
 /* Never more than the card really has, and never below zero, even when the share is over its limit. */
 static void narrow(struct gpu *gpu, unsigned long long *total, unsigned long long *free) {
-    if (held_bytes(gpu))
-        update(gpu, WITH_OVERHEAD);
     ledgers_reap(gpu);
     *total = smaller(*total, gpu->limit_bytes);
     *free = smaller(*free, minus(*total, ledgers_used_bytes(gpu)));
@@ -25,8 +23,7 @@ status cuMemGetInfo_v2(size_t *free, size_t *total) {
     if (result != OK)
         return result;
     struct nvml_memory memory = {.total = real_total, .free = real_free};
-    if (!held_bytes(gpu))
-        update(gpu, WITH_OVERHEAD); /* the CUDA runtime can make its context without a public call */
+    update(gpu, WITH_OVERHEAD); /* even with nothing held: the runtime can make its context without a public call */
     if (gpu)
         narrow(gpu, &memory.total, &memory.free);
     if (free)
@@ -36,14 +33,18 @@ status cuMemGetInfo_v2(size_t *free, size_t *total) {
     return OK;
 }
 
-static struct gpu *gpu_of_nvml(handle device) {
+/* A process that only watches, as nvidia-smi does, has nothing of its own to measure. */
+static struct gpu *updated_gpu_of_nvml(handle device) {
     char uuid[96];
-    return DRIVER(nvmlDeviceGetUUID)(device, uuid, sizeof uuid) == OK ? limited_gpu_with_uuid(uuid) : NULL;
+    struct gpu *gpu = DRIVER(nvmlDeviceGetUUID)(device, uuid, sizeof uuid) == OK ? limited_gpu_with_uuid(uuid) : NULL;
+    if (held_bytes(gpu))
+        update(gpu, WITH_OVERHEAD);
+    return gpu;
 }
 
 status nvmlDeviceGetMemoryInfo(handle device, struct nvml_memory *memory) {
     status result = DRIVER(nvmlDeviceGetMemoryInfo)(device, memory);
-    struct gpu *gpu = result == OK ? gpu_of_nvml(device) : NULL;
+    struct gpu *gpu = result == OK ? updated_gpu_of_nvml(device) : NULL;
     if (gpu) {
         narrow(gpu, &memory->total, &memory->free);
         memory->used = memory->total - memory->free;
@@ -53,7 +54,7 @@ status nvmlDeviceGetMemoryInfo(handle device, struct nvml_memory *memory) {
 
 status nvmlDeviceGetMemoryInfo_v2(handle device, struct nvml_memory_v2 *memory) {
     status result = DRIVER(nvmlDeviceGetMemoryInfo_v2)(device, memory);
-    struct gpu *gpu = result == OK ? gpu_of_nvml(device) : NULL;
+    struct gpu *gpu = result == OK ? updated_gpu_of_nvml(device) : NULL;
     if (gpu) {
         memory->total -= memory->reserved; /* the driver's reserve is no part of any share */
         memory->reserved = 0;

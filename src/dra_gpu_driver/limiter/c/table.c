@@ -56,6 +56,18 @@ void table_remove(struct entry *entry) {
     count--;
 }
 
+struct entry table_get(enum kind kind, uint64_t key) {
+    struct entry *found = table_find(kind, key);
+    return found ? *found : (struct entry){0};
+}
+
+struct entry table_take(enum kind kind, uint64_t key) {
+    struct entry *found = table_find(kind, key), taken = found ? *found : (struct entry){0};
+    if (found)
+        table_remove(found);
+    return taken;
+}
+
 void table_remove_if(bool (*is_gone)(const struct entry *, const void *), const void *argument) {
     for (size_t at = 0; at < capacity; at++)
         while (entries[at].kind != EMPTY && is_gone(&entries[at], argument))

@@ -44,12 +44,8 @@ status cuMemMap(address start, size_t bytes, size_t offset, address physical, ui
 
 static bool withdraw_mapping(address start, struct entry *mapping) {
     LOCK(&mutex);
-    struct entry *found = table_find(MAPPING, start);
-    if (found) {
-        *mapping = *found;
-        table_remove(found);
-    }
-    return found != NULL;
+    *mapping = table_take(MAPPING, start);
+    return mapping->kind != EMPTY;
 }
 
 static void restore_mapping(const struct entry *mapping, bool lacks_reference) {
