@@ -77,6 +77,28 @@ class Api:
     def delete(self, path: str) -> None:
         self._call("DELETE", path)
 
+    def watch(self, path: str, query: Mapping[str, str], since: str, seconds: int) -> Iterator[Json]:
+        """The events after resource version `since`. If that has expired, the error's status is 410."""
+        watch = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
+        with self._translating_errors():
+            response = self._send(
+                "GET",
+                path,
+                {**query, **watch, "timeoutSeconds": str(seconds)},
+                None,
+                seconds + _TIMEOUT_SECONDS,
+            )
+            try:
+                for line in response:
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        status = event["object"]
+                        raise ApiError(f"watching {path} failed: {status.get('message')}", status.get("code"))
+                    yield event
+            finally:
+                response.close()
+                response.release_conn()
+
     def stays_unchanged(self, path: str, query: Mapping[str, str], since: str, seconds: int) -> bool:
         """Watch a list from resource version `since`. False as soon as it changes or the watch breaks off."""
         watch = {**query, "watch": "true", "resourceVersion": since, "timeoutSeconds": str(seconds)}

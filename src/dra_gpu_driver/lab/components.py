@@ -101,6 +101,8 @@ def command_lines(feature_gates: Sequence[str]) -> dict[str, list[str]]:
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
             "--allow-privileged",
+            # There is no kube-proxy to lead from a webhook's Service to its pods.
+            "--enable-aggregator-routing",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-account-key-file=service-accounts.key",
             "--service-account-signing-key-file=service-accounts.key",

@@ -1,0 +1,62 @@
+"""Follows a list as it changes."""
+
+import random
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from dra_gpu_driver.kube.api import Api, ApiError
+from dra_gpu_driver.model.claims import Json
+
+# Spread, so that the watches of many nodes do not all end together.
+_WATCH_SECONDS = (1200, 1800)
+_MIN_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 8
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Replaces all that was known."""
+
+    items: list[Json]
+
+
+@dataclass(frozen=True)
+class Changed:
+    item: Json
+    deleted: bool
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self._seconds = _MIN_PAUSE_SECONDS
+
+    def reset(self) -> None:
+        self._seconds = _MIN_PAUSE_SECONDS
+
+    def next_seconds(self) -> float:
+        seconds, self._seconds = self._seconds, min(2 * self._seconds, _MAX_PAUSE_SECONDS)
+        return seconds * random.uniform(0.5, 1)
+
+
+def follow(api: Api, path: str, query: Mapping[str, str]) -> Iterator[Listed | Changed | ApiError]:
+    """Never ends, and holds one connection. After an error, what is known is stale until the next list."""
+    backoff = Backoff()
+    while True:
+        try:
+            listing = api.get(path, query)
+            version = listing["metadata"]["resourceVersion"]
+            yield Listed(listing.pop("items"))
+            while True:
+                started = time.monotonic()
+                for event in api.watch(path, query, version, random.randint(*_WATCH_SECONDS)):
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] != "BOOKMARK":
+                        yield Changed(event["object"], event["type"] == "DELETED")
+                backoff.reset()
+                time.sleep(max(0.0, started + _MIN_PAUSE_SECONDS - time.monotonic()))
+        except ApiError as error:
+            if error.status != HTTPStatus.GONE:
+                yield error
+            time.sleep(backoff.next_seconds())
