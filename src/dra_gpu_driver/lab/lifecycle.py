@@ -43,6 +43,8 @@ class LabSpec:
     gpus: str
     gates: Sequence[str] = ALPHA_GATES
     plugin: bool = True
+    values: Sequence[str] = ()
+    """For the chart, each as `helm --set` takes it."""
     also_expose: Sequence[Path] = ()
     """Directories that commands on the node must be able to read."""
 
@@ -191,15 +193,20 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         warnings = cluster.get("events", "--all-namespaces", "--field-selector=type=Warning")["items"]
         raise DriverError("".join(event["message"] for event in warnings[-1:]))
 
+    def deployments_are_ready() -> bool:
+        deployments = cluster.get("deployments", "--namespace=kube-system")["items"]
+        return all(each["status"].get("readyReplicas", 0) == each["spec"]["replicas"] for each in deployments)
+
     with Console(stderr=True).status(f"Starting Kubernetes {KUBERNETES_VERSION}") as status:
         wait("the controllers", lambda: cluster.get("serviceaccount/default"))
         if spec.plugin:
             status.update("Installing the chart")
             sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
-            values = (f"--set=driverRoot={NODE_DRIVER_ROOT}", f"--set={sysfs}")
+            values = (f"--set={value}" for value in (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, *spec.values))
             chart = (BUILT / "chart").resolve()
             cluster.run("helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", *values)
             wait("the plugin to publish the GPUs", gpus_are_published)
+            wait("the chart's Deployments", deployments_are_ready)
         wait("the node", node_takes_pods)
 
 
