@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from cel_expr_python import cel
 
@@ -12,6 +13,16 @@ from dra_gpu_driver.selectors.library import kubernetes_library, quantity_value,
 _EXTENSIONS = ("bindings", "optional", "strings", "lists", "sets", "two-var-comprehensions")
 _MISSING_KEY = re.compile(r'NOT_FOUND: Key not found in map : "(.*)"')
 _MAX_UNKNOWN_DOMAINS = 32
+
+
+class SelectorError(ClaimError):
+    def __init__(self, expression: str, cause: object) -> None:
+        self.cause = _MISSING_KEY.sub(r"no such key: \1", str(cause).splitlines()[0])[:200]
+        super().__init__(
+            Reason.BAD_SELECTOR,
+            f"cannot evaluate the selector {expression[:200]!r} to check that `All` is complete: "
+            f"{self.cause}. Rewrite the selector, or ask for a `count`.",
+        )
 
 
 class Matcher:
@@ -35,7 +46,7 @@ class Matcher:
             # The API server has checked the types, and by rules that are looser than this runtime's.
             return self._environment.compile(expression, disable_check=True)
         except RuntimeError as error:
-            raise _unusable(expression, error) from error
+            raise SelectorError(expression, error) from error
 
     def _holds(self, expression: str, device: Device) -> bool:
         attributes = self._by_domain({name: _cel_value(value) for name, value in device.attributes.items()})
@@ -50,16 +61,19 @@ class Matcher:
             try:
                 outcome = self._programs[expression].eval(data={"device": variable}).value()
             except RuntimeError as error:
-                raise _unusable(expression, error) from error
+                raise SelectorError(expression, error) from error
             if isinstance(outcome, bool):
                 return outcome
             # Kubernetes gives an empty map for an unknown domain. This runtime's maps have no defaults,
             # so a domain is added once the expression has asked for it.
-            if not (missing := _MISSING_KEY.match(str(outcome))):
+            if (
+                not (missing := _MISSING_KEY.match(str(outcome)))
+                or missing[1] in attributes.keys() & capacity
+            ):
                 break
             attributes.setdefault(missing[1], {})
             capacity.setdefault(missing[1], {})
-        raise _unusable(expression, outcome)
+        raise SelectorError(expression, outcome)
 
     def _by_domain(self, values: Mapping[str, object]) -> dict[str, dict[str, object]]:
         domains: dict[str, dict[str, object]] = {}
@@ -69,13 +83,6 @@ class Matcher:
         return domains
 
 
+@lru_cache(maxsize=1024, typed=True)
 def _cel_value(attribute: Attribute) -> object:
     return semver_value(attribute.text) if isinstance(attribute, Version) else attribute
-
-
-def _unusable(expression: str, cause: object) -> ClaimError:
-    return ClaimError(
-        Reason.BAD_SELECTOR,
-        f"cannot evaluate the selector {expression[:200]!r} to check that `All` is complete: "
-        f"{str(cause).splitlines()[0][:200]}. Rewrite the selector, or ask for a `count`.",
-    )

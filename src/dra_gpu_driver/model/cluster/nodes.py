@@ -1,0 +1,81 @@
+"""Nodes, and the selectors by which pods, slices and allocations choose them."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cluster.taints import Taint, parse_taints
+
+_CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    labels: Mapping[str, str]
+    taints: tuple[Taint, ...]
+    extended_resources: frozenset[str]
+    """Those that a device plugin offers here. The scheduler does not turn to DRA for them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    key: str
+    operator: str
+    values: tuple[str, ...]
+    on_name: bool = False
+
+    def holds(self, node: Node) -> bool:
+        value = node.name if self.on_name else node.labels.get(self.key)
+        if self.operator in ("In", "NotIn"):
+            return (value in self.values) == (self.operator == "In")
+        if self.operator in ("Exists", "DoesNotExist"):
+            return (value is not None) == (self.operator == "Exists")
+        try:
+            difference = int(value or "") - int(self.values[0])
+        except ValueError:
+            return False
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.operator} {', '.join(self.values)}".strip()
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSelector:
+    terms: tuple[tuple[Requirement, ...], ...]
+
+    def matches(self, node: Node) -> bool:
+        return any(term and all(each.holds(node) for each in term) for term in self.terms)
+
+    def __str__(self) -> str:
+        return " or ".join(" and ".join(map(str, term)) for term in self.terms)
+
+
+def parse_node_selector(selector: Json | None) -> NodeSelector | None:
+    if not selector:
+        return None
+    return NodeSelector(
+        tuple(
+            tuple(
+                Requirement(sys.intern(each["key"]), each["operator"], tuple(each.get("values", ())), on_name)
+                for field, on_name in (("matchExpressions", False), ("matchFields", True))
+                for each in term.get(field, ())
+            )
+            for term in selector["nodeSelectorTerms"]
+        )
+    )
+
+
+def parse_node(node: Json) -> Node:
+    spec, allocatable = node.get("spec", {}), node.get("status", {}).get("allocatable", {})
+    taints = parse_taints(spec.get("taints", ()))
+    if spec.get("unschedulable") and _CORDON not in taints:
+        taints += (_CORDON,)
+    return Node(
+        node["metadata"]["name"],
+        {sys.intern(key): sys.intern(value) for key, value in node["metadata"].get("labels", {}).items()},
+        taints,
+        frozenset(name for name, amount in allocatable.items() if "/" in name and amount != "0"),
+    )

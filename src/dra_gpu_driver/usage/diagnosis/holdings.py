@@ -1,0 +1,52 @@
+"""What allocated claims hold, by device."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from dra_gpu_driver.model.cluster.capacity import Amount
+from dra_gpu_driver.model.cluster.claims import Booking, ClusterClaim
+from dra_gpu_driver.model.cluster.pools import DeviceKey, Offer
+from dra_gpu_driver.usage.diagnosis.findings import Holder
+from dra_gpu_driver.usage.wording import capacity_amount
+
+_MOST_HOLDERS_NAMED = 4
+
+
+class Holdings:
+    """Admin access holds nothing."""
+
+    def __init__(self, claims: Iterable[ClusterClaim]) -> None:
+        self._bookings: dict[DeviceKey, list[tuple[ClusterClaim, Booking]]] = defaultdict(list)
+        self.held_whole: set[DeviceKey] = set()
+        for claim in claims:
+            for booking in claim.bookings:
+                if not booking.admin_access:
+                    self._bookings[booking.device].append((claim, booking))
+                    if booking.consumed is None:
+                        self.held_whole.add(booking.device)
+
+    def free(self, offer: Offer) -> Mapping[str, Amount]:
+        free = {name: capacity.value for name, capacity in offer.capacity.items()}
+        for _, booking in self._bookings.get(offer.key, ()):
+            for name, amount in booking.consumed.items() if booking.consumed else ():
+                if name in free:
+                    free[name] -= amount
+        return free
+
+    def holders(self, offers: Iterable[Offer], capacity: str = "") -> tuple[Holder, ...]:
+        """Those with the most of `capacity`; without one, those that hold a device whole."""
+        held = [
+            (booking.consumed.get(capacity, 0) if booking.consumed is not None else None, claim)
+            for offer in offers
+            for claim, booking in self._bookings.get(offer.key, ())
+        ]
+        largest = sorted((each for each in held if each[0] != 0), key=lambda each: -(each[0] or 0))
+        return tuple(
+            Holder(
+                claim.namespace,
+                claim.name,
+                claim.consumers,
+                "a whole device" if amount is None else capacity_amount(capacity, amount),
+            )
+            for amount, claim in largest[:_MOST_HOLDERS_NAMED]
+        )

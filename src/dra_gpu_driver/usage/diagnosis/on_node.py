@@ -1,0 +1,189 @@
+"""The verdict on one node's devices."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dra_gpu_driver.model.cluster.claims import Ask, Demand
+from dra_gpu_driver.model.cluster.pools import OWN_DRIVERS, Pool
+from dra_gpu_driver.model.cluster.snapshot import Snapshot
+from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Select, assess
+from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, NodeVerdict, SchedulingError
+from dra_gpu_driver.usage.diagnosis.holdings import Holdings
+from dra_gpu_driver.usage.diagnosis.search import (
+    FIRST_MINOR_WITHOUT_INDEX_BUG,
+    MOST_DEVICES_IN_A_CLAIM,
+    AllBreaksConstraintError,
+    Budget,
+    Search,
+    SelectorFailedError,
+    TooHardError,
+    taken_by_all,
+)
+from dra_gpu_driver.usage.diagnosis.shortages import Shortage
+from dra_gpu_driver.usage.wording import capacity_amounts, short_device_name, some
+
+# Every node gets enough for an ordinary search. Hard ones also draw on a reserve that all nodes share.
+_STEPS_PER_NODE = 200
+_RESERVE_STEPS = 150_000
+_FIRST_MINOR_THAT_SKIPS_BROKEN_POOLS = 35
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is the same for all the nodes of one diagnosis."""
+
+    snapshot: Snapshot
+    holdings: Holdings
+    select: Select
+    reserve: Budget
+
+
+def new_context(snapshot: Snapshot, select: Select) -> Context:
+    return Context(snapshot, Holdings(snapshot.claims.values()), select, Budget(_RESERVE_STEPS))
+
+
+class NodeCheck:
+    """`demands` are the claims yet to be allocated, by the pod's names for them. Their classes must exist."""
+
+    def __init__(
+        self, node: str, pools: Sequence[Pool], demands: Mapping[str, Demand], context: Context
+    ) -> None:
+        self._node, self._pools, self._demands, self._context = node, pools, demands, context
+        self._minor = context.snapshot.minor_version
+        self._broken = [pool for pool in pools if not pool.is_complete or pool.repeated_name]
+        skipped = self._broken if self._minor >= _FIRST_MINOR_THAT_SKIPS_BROKEN_POOLS else []
+        self._offers = [offer for pool in pools if pool not in skipped for offer in pool.offers]
+        self._assessed: dict[int, list[Candidate]] = {}
+
+    def verdict(self) -> NodeVerdict:
+        """Raises SchedulingError where the scheduler would give the pod up."""
+        self._context.reserve.steps = max(self._context.reserve.steps, 0) + _STEPS_PER_NODE
+        try:
+            self._validate()
+            if self._fits(list(self._demands.values())):
+                return NodeVerdict(self._node, True, tuple(self._pitfalls()))
+            findings = list(self._alone()) or [self._in_combination()]
+            return NodeVerdict(self._node, False, (*map(self._broken_pool, self._broken), *findings))
+        except TooHardError:
+            message = "there are too many ways to combine these requests to try them all"
+            fix = "The scheduler may time out as well. Use fewer requests, or narrower selectors."
+            return NodeVerdict(self._node, False, (Finding(Cause.UNDECIDED, message, fix),))
+        except SelectorFailedError as error:
+            raise self._selector_error(self._label(error.claim, error.ask), error.candidate) from None
+        except AllBreaksConstraintError as error:
+            message = f"asks for All, but the devices of {self._node} break `{error.constraint}`"
+            fix = "Narrow the request with a selector, or remove the constraint."
+            label = self._label(error.claim, error.ask)
+            raise SchedulingError(Finding(Cause.CONSTRAINT, message, fix, label)) from None
+
+    def _candidates(self, ask: Ask) -> list[Candidate]:
+        if id(ask) not in self._assessed:
+            context = self._context
+            device_class = context.snapshot.classes["", ask.device_class]
+            self._assessed[id(ask)] = [
+                assess(ask, device_class, offer, context.holdings, context.select) for offer in self._offers
+            ]
+        return self._assessed[id(ask)]
+
+    def _fits(self, demands: Sequence[Demand]) -> bool:
+        return Search(demands, self._candidates, self._minor, self._context.reserve).succeeds()
+
+    def _label(self, claim: int, ask: Ask) -> str:
+        return f"{list(self._demands)[claim]}/{ask.name}"
+
+    def _asks(self) -> Iterator[tuple[str, Ask]]:
+        for alias, demand in self._demands.items():
+            yield from ((f"{alias}/{ask.name}", ask) for asks in demand.requests for ask in asks)
+
+    def _validate(self) -> None:
+        """What the scheduler checks before it searches."""
+        for label, ask in self._asks():
+            if ask.count is None:
+                if self._broken:
+                    raise SchedulingError(replace(self._broken_pool(self._broken[0]), request=label))
+                if failed := next((each for each in self._candidates(ask) if each.error), None):
+                    raise self._selector_error(label, failed)
+        if self._minor < _FIRST_MINOR_THAT_SKIPS_BROKEN_POOLS:
+            for pool in self._broken:
+                if pool.repeated_name:
+                    raise SchedulingError(self._broken_pool(pool))
+        for alias, demand in self._demands.items():
+            least = sum(min(map(self._size, asks), default=0) for asks in demand.requests)
+            if least > MOST_DEVICES_IN_A_CLAIM:
+                message = (
+                    f"the claim needs {least} devices; one claim holds at most {MOST_DEVICES_IN_A_CLAIM}"
+                )
+                fix = "Split it into several claims, or ask for fewer devices."
+                raise SchedulingError(Finding(Cause.TOO_MANY_DEVICES, message, fix, alias))
+
+    def _size(self, ask: Ask) -> int:
+        return len(taken_by_all(self._candidates(ask))) if ask.count is None else ask.count
+
+    def _alone(self) -> Iterator[Finding]:
+        for alias, demand in self._demands.items():
+            for asks in demand.requests:
+                by_alternative = [
+                    Shortage(
+                        f"{alias}/{ask.name}", ask, self._candidates(ask), self._context.holdings, self._minor
+                    ).findings()
+                    for ask in asks
+                ]
+                if all(by_alternative):
+                    yield from (finding for findings in by_alternative for finding in findings)
+
+    def _in_combination(self) -> Finding:
+        if self._fits([Demand(demand.requests) for demand in self._demands.values()]):
+            bound = {
+                alias: demand.constraints for alias, demand in self._demands.items() if demand.constraints
+            }
+            constraints = some([f"`{each}`" for group in bound.values() for each in group])
+            message = f"there is room, but no choice of devices keeps {constraints}"
+            fix = "Relax the constraint, or wait for devices that keep it."
+            return Finding(Cause.CONSTRAINT, message, fix, ", ".join(bound), shortfall=0)
+        needs = [
+            f"{label} ({ask.count or 'All'} of {capacity_amounts(ask.capacity) or 'default size'})"
+            for label, ask in self._asks()
+        ]
+        message = f"each request fits alone, but not all together: {some(needs, 6)}"
+        fix = "Ask for less. Containers that never run at the same time can name one request."
+        return Finding(Cause.TOGETHER, message, fix, shortfall=0)
+
+    def _pitfalls(self) -> Iterator[Finding]:
+        """Of a node that the search accepts."""
+        for label, ask in self._asks():
+            if ask.count is None and (
+                full := [e for e in self._candidates(ask) if e.obstacle is Obstacle.FULL]
+            ):
+                names = some([short_device_name(each.offer.name) for each in full])
+                yield Finding(
+                    Cause.ALL_BUSY,
+                    f"asks for All, but the scheduler would leave out {names} for lack of room",
+                    "The node refuses an incomplete All. Wait until it is idle, or ask for a `count`.",
+                    label,
+                    self._context.holdings.holders((each.offer for each in full), full[0].subject),
+                )
+        if self._minor < FIRST_MINOR_WITHOUT_INDEX_BUG and self._demands:
+            for pool in self._pools:
+                if pool.driver in OWN_DRIVERS and _lacks_placeholders(pool):
+                    yield Finding(
+                        Cause.SCHEDULER_BUG,
+                        f"{pool.driver} has no placeholders here, so the 1.34 scheduler may not see the room",
+                        "Set the chart's `placeholders` to auto.",
+                    )
+
+    def _broken_pool(self, pool: Pool) -> Finding:
+        fault = f"has {pool.slices_found} of its {pool.slices_expected} ResourceSlices"
+        if pool.repeated_name:
+            fault = f"lists the device {pool.repeated_name} twice"
+        fix = f"If this lasts, restart the plugin of {pool.driver} on {self._node}."
+        return Finding(Cause.INCOMPLETE_POOL, f"the pool {pool.name} of {pool.driver} {fault}", fix)
+
+    def _selector_error(self, label: str, candidate: Candidate) -> SchedulingError:
+        device = f"{short_device_name(candidate.offer.name)} of {self._node}"
+        message = f"the selector `{candidate.subject[:200]}` fails on {device}: {candidate.error}"
+        fix = "Correct it, or guard an attribute that some devices lack: `.?name.orValue(...)`."
+        return SchedulingError(Finding(Cause.SELECTOR_ERROR, message, fix, label))
+
+
+def _lacks_placeholders(pool: Pool) -> bool:
+    return any(offer.shareable for offer in pool.offers) and not pool.offers[0].is_placeholder

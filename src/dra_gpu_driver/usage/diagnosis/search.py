@@ -1,0 +1,197 @@
+"""Whether a node's devices can serve a pod's claims together.
+
+It follows the allocator of k8s.io/dynamic-resource-allocation, with the ways in which its versions differ.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dra_gpu_driver.model.cluster.claims import Ask, Constraint, Demand
+from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle
+
+MOST_DEVICES_IN_A_CLAIM = 32
+# Before this version, `count` can take one shareable device again, and distinctAttribute remembers only
+# each request's last pick.
+FIRST_MINOR_WITH_DISTINCT_COUNT = 36
+# Before this version, distinctAttribute tells devices apart, not values, and `All` ignores the pod's other
+# requests.
+FIRST_MINOR_WITHOUT_INDEX_BUG = 35
+
+_TAKEN_BY_ALL = (None, Obstacle.HELD_WHOLE, Obstacle.TAINTED)
+
+
+class TooHardError(Exception):
+    """The search is exponential at worst, so it is given up after a number of steps."""
+
+
+class SelectorFailedError(Exception):
+    def __init__(self, claim: int, ask: Ask, candidate: Candidate) -> None:
+        super().__init__(candidate.error)
+        self.claim, self.ask, self.candidate = claim, ask, candidate
+
+
+class AllBreaksConstraintError(Exception):
+    def __init__(self, claim: int, ask: Ask, constraint: Constraint) -> None:
+        super().__init__(str(constraint))
+        self.claim, self.ask, self.constraint = claim, ask, constraint
+
+
+class _Pick(NamedTuple):
+    claim: int
+    ask: Ask
+    candidate: Candidate
+
+
+_Picks = tuple[_Pick, ...]
+
+
+@dataclass
+class Budget:
+    steps: int
+
+    def spend(self, steps: int) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise TooHardError
+
+
+def taken_by_all(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """`All` leaves out a device that lacks room, but fails on one that is tainted or held whole."""
+    return [candidate for candidate in candidates if candidate.obstacle in _TAKEN_BY_ALL]
+
+
+def room_for(ask: Ask, candidates: Sequence[Candidate], minor_version: int) -> int:
+    """How many of the request's devices the node could give, were it the pod's only request."""
+    most = (ask.count or 1) if minor_version < FIRST_MINOR_WITH_DISTINCT_COUNT else 1
+    return sum(candidate.times_it_fits(most) for candidate in candidates if not candidate.obstacle)
+
+
+class Search:
+    def __init__(
+        self,
+        demands: Sequence[Demand],
+        candidates: Callable[[Ask], Sequence[Candidate]],
+        minor_version: int,
+        budget: Budget,
+    ) -> None:
+        self._demands = demands
+        self._requests = [(claim, asks) for claim, demand in enumerate(demands) for asks in demand.requests]
+        self._candidates = candidates
+        self._minor = minor_version
+        self._budget = budget
+
+    def succeeds(self) -> bool:
+        try:
+            return self._serve(0, ())
+        except RecursionError:
+            raise TooHardError from None
+
+    def _serve(self, position: int, picks: _Picks) -> bool:
+        """Serve the requests from `position` on."""
+        if position == len(self._requests):
+            return True
+        claim, asks = self._requests[position]
+        room = MOST_DEVICES_IN_A_CLAIM - sum(pick.claim == claim for pick in picks)
+        for ask in asks:
+            ways = (
+                self._all(claim, ask, picks, room)
+                if ask.count is None
+                else self._count(claim, ask, picks, room)
+            )
+            if any(self._serve(position + 1, more) for more in ways):
+                return True
+        return False
+
+    def _all(self, claim: int, ask: Ask, picks: _Picks, room: int) -> Iterator[_Picks]:
+        candidates = taken_by_all(self._candidates(ask))
+        if not 0 < len(candidates) <= room:
+            return
+        for candidate in candidates:
+            pick = _Pick(claim, ask, candidate)
+            if candidate.obstacle or not self._has_room(pick, picks):
+                return
+            if broken := self._broken_constraint(pick, picks):
+                raise AllBreaksConstraintError(claim, ask, broken)
+            picks += (pick,)
+        yield picks
+
+    def _count(self, claim: int, ask: Ask, picks: _Picks, room: int) -> Iterator[_Picks]:
+        candidates, count = self._candidates(ask), ask.count or 0
+        if count > room:
+            return
+        if room_for(ask, candidates, self._minor) >= count:
+            yield from self._choose(claim, ask, picks, count, 0)
+        elif failed := next((each for each in candidates if each.error), None):
+            raise SelectorFailedError(claim, ask, failed)
+
+    def _choose(self, claim: int, ask: Ask, picks: _Picks, count: int, start: int) -> Iterator[_Picks]:
+        if not count:
+            yield picks
+            return
+        tried: set[object] = set()
+        for index, candidate in enumerate(self._candidates(ask)[start:], start):
+            if candidate.error:
+                raise SelectorFailedError(claim, ask, candidate)
+            pick = _Pick(claim, ask, candidate)
+            if candidate.obstacle or not self._has_room(pick, picks) or self._broken_constraint(pick, picks):
+                continue
+            if tried and self._likeness(index, candidate, picks) in tried:
+                continue
+            yield from self._choose(claim, ask, (*picks, pick), count - 1, self._next_start(pick, index))
+            tried.add(self._likeness(index, candidate, picks))
+
+    def _next_start(self, pick: _Pick, index: int) -> int:
+        if self._minor >= FIRST_MINOR_WITH_DISTINCT_COUNT:
+            return index + 1
+        # Where only the last pick is remembered, A, B, A is a solution, so the order matters.
+        constraints = self._demands[pick.claim].constraints
+        return 0 if any(each.distinct and each.applies_to(pick.ask) for each in constraints) else index
+
+    def _likeness(self, index: int, candidate: Candidate, picks: _Picks) -> object:
+        """Equal for devices that can stand in for each other, so that only one of them is tried."""
+        offer = candidate.offer
+        if any(pick.candidate.offer is offer for pick in picks):
+            return index
+        self._budget.spend(len(self._requests))
+        views = (self._candidates(ask)[index] for _, asks in self._requests for ask in asks)
+        return (
+            offer.shareable,
+            *((each.obstacle, *each.charges.items(), *each.room.items()) for each in views),
+            *(offer.attribute(each.attribute) for demand in self._demands for each in demand.constraints),
+        )
+
+    def _has_room(self, pick: _Pick, picks: _Picks) -> bool:
+        self._budget.spend(1 + len(picks) // 4)
+        candidate = pick.candidate
+        rivals = [other for other in picks if other.candidate.offer is candidate.offer]
+        if not (rivals and candidate.offer.shareable):
+            return all(pick.ask.admin_access and other.claim != pick.claim for other in rivals)
+        if pick.ask.count is None and self._minor < FIRST_MINOR_WITHOUT_INDEX_BUG:
+            return True
+        return all(
+            amount + sum(other.candidate.charges[name] for other in rivals) <= candidate.room[name]
+            for name, amount in candidate.charges.items()
+        )
+
+    def _broken_constraint(self, pick: _Pick, picks: _Picks) -> Constraint | None:
+        for constraint in self._demands[pick.claim].constraints:
+            if constraint.applies_to(pick.ask):
+                bound = [
+                    each for each in picks if each.claim == pick.claim and constraint.applies_to(each.ask)
+                ]
+                if not self._keeps(constraint, pick, bound):
+                    return constraint
+        return None
+
+    def _keeps(self, constraint: Constraint, pick: _Pick, earlier: Sequence[_Pick]) -> bool:
+        offer = pick.candidate.offer
+        if (value := offer.attribute(constraint.attribute)) is None:
+            return False
+        if not constraint.distinct:
+            return not earlier or earlier[0].candidate.offer.attribute(constraint.attribute) == value
+        if self._minor < FIRST_MINOR_WITH_DISTINCT_COUNT:
+            earlier = list({each.ask.name: each for each in earlier}.values())
+        if self._minor < FIRST_MINOR_WITHOUT_INDEX_BUG:
+            return all(each.candidate.offer is not offer for each in earlier)
+        return all(each.candidate.offer.attribute(constraint.attribute) != value for each in earlier)

@@ -1,0 +1,155 @@
+"""Puts into words why a node cannot serve one request."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dra_gpu_driver.model.cluster.claims import Ask
+from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, MEMORY, SLOTS, Version
+from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle
+from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, Holder
+from dra_gpu_driver.usage.diagnosis.holdings import Holdings
+from dra_gpu_driver.usage.diagnosis.search import room_for, taken_by_all
+from dra_gpu_driver.usage.wording import capacity_amount, counted, short_device_name, some
+
+_CAPACITY_CAUSES = {MEMORY: Cause.MEMORY, COMPUTE: Cause.COMPUTE, SLOTS: Cause.SLOTS, "cpu": Cause.CPU}
+_UNMATCHED = (Obstacle.OTHER_CLASS, Obstacle.NOT_SELECTED, Obstacle.SELECTOR_FAILS)
+_WITHHELD = {"unavailable": "sick or withheld", "mig-parent": "in MIG mode"}
+
+
+@dataclass(frozen=True)
+class Shortage:
+    label: str
+    ask: Ask
+    candidates: Sequence[Candidate]
+    holdings: Holdings
+    minor_version: int
+
+    def findings(self) -> list[Finding]:
+        """Empty if the node can serve the request by itself."""
+        matching = [each for each in self.candidates if each.obstacle not in _UNMATCHED]
+        if self.ask.count is None:
+            wanted = taken_by_all(matching)
+            if wanted and not any(each.obstacle for each in wanted):
+                return []
+            found = list(self._obstacles(wanted or matching))
+        elif (room := room_for(self.ask, matching, self.minor_version)) >= self.ask.count:
+            return []
+        else:
+            found = [*self._too_few(room, len(matching)), *self._obstacles(matching)]
+        return [*(found if matching else self._nothing_matches()), *self._withheld()]
+
+    def _finding(
+        self, cause: Cause, message: str, fix: str, holders: tuple[Holder, ...] = (), shortfall: float = 1
+    ) -> Finding:
+        if self.ask.count is None and holders:
+            cause, message = Cause.ALL_BUSY, f"asks for All, on a busy node: {message}"
+            fix = (
+                _ADMIN_FIX if self.ask.admin_access else "Wait until the node is idle, or ask for a `count`."
+            )
+        return Finding(cause, message, fix, self.label, holders, shortfall)
+
+    def _too_few(self, room: int, matching: int) -> Iterator[Finding]:
+        if room and (count := self.ask.count):
+            message = f"asks for {count} devices; {matching} match here, with room for {room}"
+            yield self._finding(Cause.COUNT, message, f"Lower `count` to {room}.", (), 1 - room / count)
+
+    def _nothing_matches(self) -> Iterator[Finding]:
+        in_class = [each for each in self.candidates if each.obstacle is not Obstacle.OTHER_CLASS]
+        if not in_class:
+            yield self._finding(
+                Cause.NO_DEVICES,
+                f"the node has no device of class {self.ask.device_class}",
+                "If it should have, `dra-gpu-driver doctor` tells why none is published.",
+            )
+            return
+        selector = in_class[0].subject
+        values = {
+            f"{name} = {value.text if isinstance(value, Version) else value}": None
+            for each in in_class
+            for name, value in each.offer.attributes.items()
+            if name.rpartition("/")[2] in selector
+        }
+        yield self._finding(
+            Cause.NO_MATCH,
+            f"the selector `{selector[:200]}` matches none of {counted(len(in_class), 'device')}",
+            f"Change the selector. Here: {some(list(values))}." if values else "Change the selector.",
+        )
+
+    def _withheld(self) -> Iterator[Finding]:
+        if self.ask.device_class != DRIVER_NAME:
+            return
+        for published_type, meaning in _WITHHELD.items():
+            if offers := [
+                each for each in self.candidates if each.offer.attributes.get("type") == published_type
+            ]:
+                fix = "The node's events say why." if published_type == "unavailable" else _MIG_FIX
+                yield self._finding(Cause.UNAVAILABLE, f"{_names(offers)}: {meaning}", fix)
+
+    def _obstacles(self, candidates: Sequence[Candidate]) -> Iterator[Finding]:
+        groups: dict[tuple[Obstacle, str], list[Candidate]] = defaultdict(list)
+        for each in candidates:
+            if each.obstacle:
+                groups[each.obstacle, each.subject].append(each)
+        explain = {
+            Obstacle.NO_SUCH_CAPACITY: self._no_such_capacity,
+            Obstacle.TOO_SMALL: self._too_small,
+            Obstacle.FULL: self._full,
+            Obstacle.HELD_WHOLE: self._held_whole,
+            Obstacle.TAINTED: self._tainted,
+        }
+        findings = (explain[obstacle](subject, group) for (obstacle, subject), group in groups.items())
+        yield from sorted(findings, key=lambda finding: (finding.shortfall, finding.cause))
+
+    def _no_such_capacity(self, name: str, group: Sequence[Candidate]) -> Finding:
+        known = ", ".join(group[0].offer.capacity) or "none"
+        message = f"asks for the capacity {name[:100]}, which {_names(group)} lacks"
+        return self._finding(Cause.CAPACITY, message, f"Ask only for capacities that it has: {known}.")
+
+    def _too_small(self, name: str, group: Sequence[Candidate]) -> Finding:
+        largest = max(each.offer.capacity[name].largest_request for each in group)
+        asked, most = capacity_amount(name, self.ask.capacity[name]), capacity_amount(name, largest)
+        return self._finding(
+            _CAPACITY_CAUSES.get(name, Cause.CAPACITY),
+            f"needs {asked} on one device; the largest gives {most} even when idle",
+            f"Ask for at most {most}, or spread the work over several devices with `count`.",
+        )
+
+    def _full(self, name: str, group: Sequence[Candidate]) -> Finding:
+        best = min(group, key=lambda each: each.charges[name] - each.room[name])
+        needed, free, whole = best.charges[name], max(best.room[name], 0), best.offer.capacity[name].value
+        by_default = "" if name in self.ask.capacity else " by default"
+        fixes = [f"ask for at most {capacity_amount(name, free)}"] if free else []
+        fixes += ["wait for a holder to end"]
+        fixes += ["raise the chart's `slots`"] if name == SLOTS and best.offer.driver == DRIVER_NAME else []
+        fix = ", or ".join(fixes)
+        return self._finding(
+            _CAPACITY_CAUSES.get(name, Cause.CAPACITY),
+            f"needs {capacity_amount(name, needed)}{by_default}; "
+            f"{f'the best of {len(group)} devices, ' if len(group) > 1 else ''}"
+            f"{_names([best])}{',' if len(group) > 1 else ''} "
+            f"has {capacity_amount(name, free)} free of {capacity_amount(name, whole)}",
+            f"{fix[0].upper()}{fix[1:]}.",
+            self.holdings.holders([best.offer], name),
+            float(1 - free / needed) if needed > 0 else 1,
+        )
+
+    def _held_whole(self, _: str, group: Sequence[Candidate]) -> Finding:
+        holders = self.holdings.holders(each.offer for each in group)
+        return self._finding(
+            Cause.IN_USE, f"{_names(group)}: held whole", "Wait for a holder to end.", holders
+        )
+
+    def _tainted(self, taint: str, group: Sequence[Candidate]) -> Finding:
+        fix = "Repair the device or lift the taint. To use it as it is, add a toleration to the request."
+        if all(each.offer.is_placeholder for each in group):
+            fix = 'These are placeholders. Make the DeviceClass test `type == "gpu"`.'
+        return self._finding(Cause.TAINT, f"{_names(group)}: tainted with {taint}", fix)
+
+
+_ADMIN_FIX = "Ask for nothing, which fits on a full GPU: capacity.requests {memory: 0, slots: 0}."
+_MIG_FIX = "To use its instances, ask for the class mig.dra.internal."
+
+
+def _names(candidates: Sequence[Candidate]) -> str:
+    return some([short_device_name(each.offer.name) for each in candidates])

@@ -1,0 +1,58 @@
+"""Which pods wait for GPUs or CPU pools, and which of them a node has refused."""
+
+from collections.abc import Iterator
+
+from dra_gpu_driver.model.cluster.claims import DeviceClass
+from dra_gpu_driver.model.cluster.pods import FAILED_PREPARE, Pod, PodWarning
+from dra_gpu_driver.model.cluster.pools import OWN_DRIVERS
+from dra_gpu_driver.model.cluster.snapshot import Snapshot
+
+GPU_RESOURCE = "nvidia.com/gpu"
+_CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
+
+
+def class_for_resource(resource: str, snapshot: Snapshot) -> DeviceClass | None:
+    """The class that stands behind an extended resource. Of several, the scheduler takes the newest."""
+    if resource.startswith(_CLASS_RESOURCE_PREFIX):
+        return snapshot.classes.get(("", resource.removeprefix(_CLASS_RESOURCE_PREFIX)))
+    named = [each for each in snapshot.classes.values() if each.extended_resource == resource]
+    return max(named, key=lambda each: each.created, default=None)
+
+
+def waits_for_own_devices(pod: Pod, snapshot: Snapshot) -> bool:
+    """A pod whose claim or class is missing counts, since nothing shows it to be another driver's."""
+    return pod.is_waiting and any(
+        each is None or any(driver in text for text in each.selectors for driver in OWN_DRIVERS)
+        for each in _classes(pod, snapshot)
+    )
+
+
+def refusal(pod: Pod, snapshot: Snapshot) -> PodWarning | None:
+    """The failed prepare that keeps the pod from starting. An event outlives the fault that it tells of."""
+    if pod.has_sandbox or not pod.is_waiting:
+        return None
+    warnings = snapshot.warnings_by_pod.get(pod.uid, ())
+    return next((warning for warning in warnings if warning.reason == FAILED_PREPARE), None)
+
+
+def pod_status(pod: Pod, snapshot: Snapshot) -> str:
+    if pod.deleting:
+        return "Terminating"
+    if pod.phase != "Pending":
+        return pod.phase
+    if not pod.is_waiting:
+        return "Initializing"
+    return "Refused" if refusal(pod, snapshot) else "Waiting"
+
+
+def _classes(pod: Pod, snapshot: Snapshot) -> Iterator[DeviceClass | None]:
+    for use in pod.claims:
+        if claim := snapshot.claims.get((pod.namespace, use.claim)):
+            asks = (ask for request in claim.demand.requests for ask in request)
+            yield from (snapshot.classes.get(("", ask.device_class)) for ask in asks)
+        else:
+            yield None
+    for container in pod.containers:
+        for resource, _ in container.extended_resources:
+            if (found := class_for_resource(resource, snapshot)) or resource == GPU_RESOURCE:
+                yield found
