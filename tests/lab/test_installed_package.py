@@ -60,6 +60,9 @@ def test_a_wheel_built_from_the_source_archive_runs_the_demo(source, tmp_path):
         False,
         True,
     ]
+    assert report.pop("status")["total"]["free"]["memory_bytes"] == 0
+    (node,) = report.pop("why")["nodes"]
+    assert [(each["cause"], each["holders"][0]["pods"]) for each in node["findings"]] == [("memory", ["all"])]
     assert {scene: [len(view["gpus"]) for view in views] for scene, views in report.items()} == {
         "share": [1, 1],
         "count": [2],
@@ -74,6 +77,9 @@ def test_an_install_from_a_git_url_has_the_compiled_parts(source, tmp_path):
     run(command, "simulate", "--gpus=t4", "root", cwd=tmp_path)
 
     assert "Tesla T4" in run(tmp_path / "root/usr/bin/nvidia-smi", "-L", cwd=tmp_path)
+    assert "kubectl gpu why" in run(command.with_name("kubectl-gpu"), "why", "--help", cwd=tmp_path)
+    pages = "from dra_gpu_driver.dashboard.rendering import load_templates as t; print(t().list_templates())"
+    assert "overview.html" in run(command.with_name("python"), "-c", pages, cwd=tmp_path)
 
 
 def test_the_plugin_needs_nothing_that_the_image_removes(tmp_path):
@@ -83,6 +89,7 @@ def test_the_plugin_needs_nothing_that_the_image_removes(tmp_path):
 import sys
 sys.modules.update(dict.fromkeys({modules}))
 import dra_gpu_driver.cli.main, dra_gpu_driver.node.daemon, dra_gpu_driver.selectors.matcher
+import dra_gpu_driver.dashboard.server, dra_gpu_driver.cli.status_report
 print("imported")
 """
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import urllib3
 
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.demo import Scene, is_as_claimed
@@ -38,6 +39,9 @@ def test_up_run_and_down(directory):
     mounts = Path("/proc/self/mountinfo").read_text()
     started = lab_command(directory, "up", "--gpus=t4", "-o", "json")
     assert json.loads(started.stdout)["kubeconfig"] == str(directory.kubeconfig)
+    dashboard = json.loads(started.stdout)["dashboard"]
+    wait_for("the GPU on the dashboard", lambda: b"Tesla T4" in urllib3.request("GET", dashboard).data)
+    assert "Tesla T4" in lab_command(directory, "run", "kubectl", "gpu").stdout
 
     assert (
         "Tesla T4" in lab_command(directory, "run", "kubectl", "get", "resourceslices", "-o", "yaml").stdout

@@ -14,14 +14,15 @@ from dra_gpu_driver.model.quantity import MIB
 def demo(output: str) -> None:
     """Run real pods in a lab of their own, and show what each container saw."""
     from dra_gpu_driver.cli.reports import print_report
-    from dra_gpu_driver.lab.demo import GPUS, play, push_the_limit
+    from dra_gpu_driver.lab.demo import GPUS, look_around, play, push_the_limit
     from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
 
     with temporary_lab(LabSpec(GPUS)) as cluster:
         if output == "json":
             report = {"limit": list(map(asdict, push_the_limit(cluster)))}
             report |= {scene.example: list(map(asdict, views)) for scene, views in play(cluster)}
-            click.echo(json.dumps(report, indent=2))
+            status, _, why = (json.loads(printed) for _, printed in look_around(cluster, output))
+            click.echo(json.dumps(report | {"status": status, "why": why}, indent=2))
             return
         click.echo(f"A real one-node Kubernetes is up, with simulated GPUs ({GPUS}).")
         click.echo("The manifests are in deviceclasses/examples.")
@@ -41,7 +42,10 @@ def demo(output: str) -> None:
                 for node, gpu in zip(view.nodes, view.gpus, strict=False)
             ]
             print_report(rows, output)
-    click.echo("\nEvery container got what it claimed. The lab is gone again.")
+        click.echo("\nEvery container got what it claimed. One more pod now asks for 4Gi (compute.yaml).")
+        for command, printed in look_around(cluster, output):
+            click.secho(f"\n$ kubectl gpu {command}", bold=True)
+            click.echo(printed, nl=False)
 
 
 def _describe(grant: dict[str, str]) -> str:

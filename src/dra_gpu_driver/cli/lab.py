@@ -40,12 +40,16 @@ def up(gpus: str, stock: bool, no_plugin: bool, lab_dir: "LabDir", output: str) 
     from dra_gpu_driver.lab import lifecycle
     from dra_gpu_driver.lab.components import ALPHA_GATES
 
-    lifecycle.up(lab_dir, lifecycle.LabSpec(gpus, () if stock else ALPHA_GATES, plugin=not no_plugin))
+    gates = () if stock else ALPHA_GATES
+    lifecycle.up(lab_dir, lifecycle.LabSpec(gpus, gates, plugin=not no_plugin, dashboard=True))
+    dashboard = lab_dir.dashboard_file.read_text()
     if output == "json":
-        click.echo(json.dumps({"kubeconfig": str(lab_dir.kubeconfig), "logs": str(lab_dir.logs)}, indent=2))
+        places = {"kubeconfig": str(lab_dir.kubeconfig), "logs": str(lab_dir.logs), "dashboard": dashboard}
+        click.echo(json.dumps(places, indent=2))
     else:
         click.echo(f"The lab is up. Try: {lab_dir.command('run')} kubectl get resourceslices")
         click.echo(f"Its kubeconfig is {lab_dir.kubeconfig}")
+        click.echo(f"Its dashboard is at {dashboard}")
 
 
 @lab.command(context_settings={"allow_interspersed_args": False})

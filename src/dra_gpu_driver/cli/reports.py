@@ -4,18 +4,35 @@ import json
 from collections.abc import Mapping, Sequence
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 
 def print_report(rows: Sequence[Mapping[str, object]], output: str) -> None:
     if output == "json":
         click.echo(json.dumps(rows, indent=2))
         return
-    headings = (key.replace("_", " ").upper() for row in rows[:1] for key in row)
-    table = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(str(value)) for value in row.values()))
-    # Wide enough that no UUID is ever cut short.
-    Console(width=1000).print(table)
+    headings = [key.replace("_", " ").upper() for row in rows[:1] for key in row]
+    print_table(headings, [list(row.values()) for row in rows])
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Nothing is cut short or wrapped. Rich's tables would take many seconds for a large cluster."""
+    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    if headings:
+        text[0] = click.style(text[0], bold=True)
+    click.echo("\n".join(text))
+
+
+def print_record(record: object, output: str) -> None:
+    text = json.dumps(record, indent=2)
+    if output == "yaml":
+        import yaml
+
+        text = "---\n" + yaml.safe_dump(json.loads(text), sort_keys=False).rstrip()
+    click.echo(text)
+
+
+def printable(text: str) -> str:
+    """Text from the cluster must not drive the terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

@@ -13,16 +13,23 @@ from urllib.parse import urlencode
 import urllib3
 import yaml
 from kubernetes.client import ApiClient, Configuration
-from kubernetes.config import ConfigException, load_incluster_config, load_kube_config
+from kubernetes.config import (
+    ConfigException,
+    list_kube_config_contexts,
+    load_incluster_config,
+    load_kube_config,
+)
 
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.errors import DriverError
 
 RESOURCE_API = "/apis/resource.k8s.io/v1"
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 # Beyond this, a burst of calls would spend longer on TLS handshakes than it spends waiting.
 _CONNECTIONS = 8
 _TIMEOUT_SECONDS = 7
+_PAGE_SIZE = 250
 # A failed prepare waits a minute for its next try, so reads ride out short faults. All the tries
 # together must fit into the kubelet's 45 seconds.
 _READ_RETRIES = urllib3.Retry(
@@ -44,8 +51,8 @@ class ApiError(DriverError):
 class Api:
     """Safe to share between threads. Paths are sent as they are: callers must check the names in them."""
 
-    def __init__(self, kubeconfig: Path | None) -> None:
-        self._configuration = _load_configuration(kubeconfig)
+    def __init__(self, kubeconfig: Path | None, context: str | None = None, as_user: str = "") -> None:
+        self._configuration = _load_configuration(kubeconfig, context)
         self._configuration.connection_pool_maxsize = _CONNECTIONS
         self._configuration.keep_alive = True
         self._pool = ApiClient(self._configuration).rest_client.pool_manager
@@ -54,11 +61,27 @@ class Api:
             "Accept": "application/json",
             "Content-Type": "application/json",
             "User-Agent": f"dra-gpu-driver/{version('dra-gpu-driver')}",
-        }
+        } | ({"Impersonate-User": as_user} if as_user else {})
 
     def get(self, path: str, query: Mapping[str, str] | None = None) -> Json:
         """Always the live object: nothing is cached here, and no stale read is asked for."""
         return self._call("GET", path, query)
+
+    def pages(self, path: str, query: Mapping[str, str]) -> Iterator[Json]:
+        """One consistent list, in parts that are small enough to hold in memory."""
+        query = {**query, "limit": str(_PAGE_SIZE)}
+        while True:
+            page = self.get(path, query)
+            token = page["metadata"].get("continue")
+            yield page
+            if not token:
+                return
+            query["continue"] = token
+
+    def text(self, path: str, seconds: int) -> str:
+        """One try, for a page that the API server fetches from a pod."""
+        with self._translating_errors():
+            return self._send("GET", path, None, None, seconds, retry=False).data.decode(errors="replace")
 
     def find(self, path: str) -> Json | None:
         try:
@@ -120,7 +143,14 @@ class Api:
         return reply
 
     def _send(
-        self, method: str, path: str, query: Mapping[str, str] | None, body: Json | None, read_seconds: int
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None,
+        body: Json | None,
+        read_seconds: int,
+        *,
+        retry: bool = True,
     ) -> urllib3.BaseHTTPResponse:
         # Asked for each time, since that is what refreshes a rotated token.
         credentials = self._configuration.auth_settings().get("BearerToken")
@@ -129,7 +159,7 @@ class Api:
             self._configuration.host + path + (f"?{urlencode(query)}" if query else ""),
             headers=self._headers | ({"Authorization": credentials["value"]} if credentials else {}),
             body=body and json.dumps(body),
-            retries=_READ_RETRIES if method == "GET" else False,
+            retries=_READ_RETRIES if retry and method == "GET" else False,
             timeout=urllib3.Timeout(connect=_TIMEOUT_SECONDS / 2, read=read_seconds),
             pool_timeout=_TIMEOUT_SECONDS,
             preload_content=False,
@@ -151,14 +181,27 @@ class Api:
             raise ApiError(f"no answer from the API server at {self._configuration.host}: {cause}") from error
 
 
-def _load_configuration(kubeconfig: Path | None) -> Configuration:
+def runs_in_pod(kubeconfig: Path | None) -> bool:
+    return kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+
+
+def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
+    """As kubectl chooses it. Call this only once an Api has accepted the same arguments."""
+    if runs_in_pod(kubeconfig):
+        return _POD_NAMESPACE.read_text().strip()
+    contexts, current = list_kube_config_contexts(kubeconfig and str(kubeconfig))
+    chosen = next((each for each in contexts if each["name"] == context), current)
+    return str(chosen["context"].get("namespace") or "default")
+
+
+def _load_configuration(kubeconfig: Path | None, context: str | None) -> Configuration:
     configuration = Configuration()
-    in_pod = kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+    in_pod = runs_in_pod(kubeconfig)
     try:
         if in_pod:
             load_incluster_config(configuration)
         else:
-            load_kube_config(kubeconfig and str(kubeconfig), None, configuration, persist_config=False)
+            load_kube_config(kubeconfig and str(kubeconfig), context, configuration, persist_config=False)
     except (ConfigException, OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
         source = "the pod's service account" if in_pod else kubeconfig or "$KUBECONFIG or ~/.kube/config"
         raise DriverError(

@@ -2,9 +2,12 @@
 
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from dra_gpu_driver.kube.api import Api, ApiError
 from dra_gpu_driver.model.claims import Json
@@ -14,17 +17,19 @@ _WATCH_SECONDS = (1200, 1800)
 _MIN_PAUSE_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 8
 
+Item = TypeVar("Item", default=Json)
+
 
 @dataclass(frozen=True)
-class Listed:
+class Listed(Generic[Item]):
     """Replaces all that was known."""
 
-    items: list[Json]
+    items: list[Item]
 
 
 @dataclass(frozen=True)
-class Changed:
-    item: Json
+class Changed(Generic[Item]):
+    item: Item
     deleted: bool
 
 
@@ -40,20 +45,29 @@ class Backoff:
         return seconds * random.uniform(0.5, 1)
 
 
-def follow(api: Api, path: str, query: Mapping[str, str]) -> Iterator[Listed | Changed | ApiError]:
+def _unparsed(item: Json) -> Any:
+    return item
+
+
+def follow(
+    api: Api, path: str, query: Mapping[str, str], parse: Callable[[Json], Item] = _unparsed
+) -> Iterator[Listed[Item] | Changed[Item] | ApiError]:
     """Never ends, and holds one connection. After an error, what is known is stale until the next list."""
     backoff = Backoff()
     while True:
         try:
-            listing = api.get(path, query)
-            version = listing["metadata"]["resourceVersion"]
-            yield Listed(listing.pop("items"))
+            items: list[Item] = []
+            for page in api.pages(path, query):
+                version = page["metadata"]["resourceVersion"]
+                items += map(parse, page.pop("items"))
+            yield Listed(items)
+            del items
             while True:
                 started = time.monotonic()
                 for event in api.watch(path, query, version, random.randint(*_WATCH_SECONDS)):
                     version = event["object"]["metadata"]["resourceVersion"]
                     if event["type"] != "BOOKMARK":
-                        yield Changed(event["object"], event["type"] == "DELETED")
+                        yield Changed(parse(event["object"]), event["type"] == "DELETED")
                 backoff.reset()
                 time.sleep(max(0.0, started + _MIN_PAUSE_SECONDS - time.monotonic()))
         except ApiError as error:

@@ -1,10 +1,12 @@
 """Runs shipped examples as real pods, and checks what their containers got."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.cluster import Cluster
+from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.observe import ContainerView, allocator, observe_pods
 from dra_gpu_driver.model.errors import DriverError
 
@@ -92,6 +94,14 @@ def push_the_limit(cluster: Cluster) -> list[Attempt]:
                 raise DriverError(f"expected {expected[0]} of {expected[1]} MiB, but got {attempt}")
     _remove(cluster, *manifests)
     return attempts
+
+
+def look_around(cluster: Cluster, output: str) -> Iterator[tuple[str, str]]:
+    """Commands and what they print, on the node that `play` has filled and with a pod that cannot fit."""
+    cluster.kubectl("apply", f"--filename={BUILT}/examples/compute.yaml")
+    wait_for("the scheduler's verdict", lambda: cluster.get("pod/compute")["status"].get("conditions"))
+    for command in ("status", "status --by=pod --all-namespaces", "why compute"):
+        yield command, cluster.run(sys.executable, "-m", "dra_gpu_driver", *command.split(), "-o", output)
 
 
 def _remove(cluster: Cluster, *manifests: str) -> None:

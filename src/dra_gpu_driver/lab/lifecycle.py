@@ -12,8 +12,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from http import HTTPStatus
 from pathlib import Path
 
+import urllib3
 from rich.console import Console
 
 from dra_gpu_driver.built import BUILT
@@ -47,6 +49,8 @@ class LabSpec:
     """For the chart, each as `helm --set` takes it."""
     also_expose: Sequence[Path] = ()
     """Directories that commands on the node must be able to read."""
+    dashboard: bool = False
+    """Run it on the node, with no sign-in. The chart's own stays off unless `values` turns it on."""
 
 
 class _NodeEndedError(Exception):
@@ -62,7 +66,9 @@ def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Clus
     tools = ensure_tools()
     lock_fd = _take(directory)
     try:
-        with socket.create_server(("127.0.0.1", 0)) as listener, _umask(0o022):
+        with _listen() as listener, _listen() as dashboard, _umask(0o022):
+            if spec.dashboard:
+                directory.dashboard_file.write_text(f"http://127.0.0.1:{dashboard.getsockname()[1]}/")
             directory.tools_link.symlink_to(tools)
             directory.logs.mkdir(parents=True)
             write_driver_root(directory.node_files / NODE_DRIVER_ROOT.name, gpus)
@@ -79,6 +85,7 @@ def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Clus
                 str(directory.pid_file),
                 listener.fileno(),
                 lifeline_fd,
+                dashboard.fileno() if spec.dashboard else None,
             )
             node = _spawn(directory, launch, lock_fd)
     finally:
@@ -133,6 +140,10 @@ def temporary_lab(spec: LabSpec) -> Iterator[Cluster]:
         os.close(own_end)
 
 
+def _listen() -> socket.socket:
+    return socket.create_server(("127.0.0.1", 0))
+
+
 def _take(directory: LabDir) -> int:
     """Lock and empty the directory. The node inherits the lock."""
     directory.root.mkdir(parents=True, exist_ok=True)
@@ -154,14 +165,16 @@ def _take(directory: LabDir) -> int:
 
 
 def _clear(directory: LabDir) -> None:
-    for path in (directory.kubeconfig, directory.pid_file, directory.tools_link):
+    for path in (directory.kubeconfig, directory.pid_file, directory.tools_link, directory.dashboard_file):
         path.unlink(missing_ok=True)
     for tree in (directory.node_files, directory.client_cache):
         shutil.rmtree(tree, ignore_errors=True)
 
 
 def _spawn(directory: LabDir, launch: Launch, lock_fd: int) -> subprocess.Popen[bytes]:
-    inherited = [fd for fd in (lock_fd, launch.listener_fd, launch.lifeline_fd) if fd is not None]
+    inherited = [
+        fd for fd in (lock_fd, launch.listener_fd, launch.lifeline_fd, launch.dashboard_fd) if fd is not None
+    ]
     with (directory.logs / "node.log").open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "dra_gpu_driver.lab.machine", json.dumps(asdict(launch))],
@@ -202,12 +215,22 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         if spec.plugin:
             status.update("Installing the chart")
             sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
-            values = (f"--set={value}" for value in (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, *spec.values))
+            own_values = (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, "dashboard.enabled=false")
+            values = (f"--set={value}" for value in (*own_values, *spec.values))
             chart = (BUILT / "chart").resolve()
             cluster.run("helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", *values)
             wait("the plugin to publish the GPUs", gpus_are_published)
             wait("the chart's Deployments", deployments_are_ready)
         wait("the node", node_takes_pods)
+        if spec.dashboard:
+            wait("the dashboard", lambda: _answers(f"{cluster.directory.dashboard_file.read_text()}readyz"))
+
+
+def _answers(url: str) -> bool:
+    try:
+        return urllib3.request("GET", url, retries=False, timeout=5).status == HTTPStatus.OK
+    except urllib3.exceptions.HTTPError:
+        return False
 
 
 @contextmanager

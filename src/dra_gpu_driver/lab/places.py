@@ -20,6 +20,7 @@ DNS_SERVICE_IP = "198.51.100.10"
 POD_NETWORK = "203.0.113.0/24"
 # There is no kube-proxy, so the API server itself listens where pods expect its Service.
 API_PORT = 443
+DASHBOARD_PORT = 8787
 
 NODE_FILES = Path("/run/lab")
 NODE_TOOLS = Path("/run/lab-tools")
@@ -63,6 +64,11 @@ class LabDir:
     def pid_file(self) -> Path:
         """Of the node's first process."""
         return self.root / "pid"
+
+    @property
+    def dashboard_file(self) -> Path:
+        """Holds the dashboard's address on the machine, if the lab has one."""
+        return self.root / "dashboard"
 
     @property
     def node_files(self) -> Path:

@@ -7,7 +7,7 @@ import platform
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -52,8 +52,8 @@ def _install(tools: Path) -> None:
     console.print(f"Installing the lab's programs into {tools}, once.", markup=False, soft_wrap=True)
     with Progress(*columns, console=console) as progress, tempfile.TemporaryDirectory(dir=tools) as scratch:
         runtime = progress.add_task("containerd", total=None)
-        if mirror := _debian_mirror():
-            _unpack_debian_packages(mirror, tools / "debian", Path(scratch))
+        if mirror := debian_mirror():
+            unpack_debian_packages(mirror, _DEBIAN_RELEASE, _DEBIAN_PACKAGES, tools / "debian", Path(scratch))
         else:
             _copy_machines_own_programs(tools / "debian/usr/bin")
         progress.update(runtime, total=1, completed=1)
@@ -93,7 +93,7 @@ async def _install_conda_packages(prefix: Path, scratch: Path, advance: Callable
         ) from error
 
 
-def _debian_mirror() -> str | None:
+def debian_mirror() -> str | None:
     """The one that this machine is set up to use."""
     system = platform.freedesktop_os_release()
     if system["ID"] != "debian":
@@ -108,17 +108,29 @@ def _debian_mirror() -> str | None:
     return None
 
 
-def _unpack_debian_packages(mirror: str, target: Path, scratch: Path) -> None:
-    """With an apt state of its own, so that the machine's packages and lists are left alone."""
-    for directory in ("lists/partial", "cache"):
+def unpack_debian_packages(
+    mirror: str,
+    release: str,
+    packages: Sequence[str],
+    target: Path,
+    scratch: Path,
+    *,
+    with_needs: bool = False,
+) -> None:
+    """With an apt state of its own, so that the machine's packages and lists are left alone.
+
+    `with_needs` adds the dependencies that the machine lacks, which is right only for its own release.
+    """
+    for directory in ("lists/partial", "cache/archives/partial"):
         (scratch / directory).mkdir(parents=True)
-    (scratch / "sources").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {_DEBIAN_RELEASE} main\n")
+    (scratch / "sources").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {release} main\n")
     (scratch / "apt.conf").write_text("#clear APT::Update;\n")  # hooks that would tidy the machine's cache
     settings = {
         "Dir::Etc::SourceList": scratch / "sources",
         "Dir::Etc::SourceParts": "/dev/null",
         "Dir::State::Lists": scratch / "lists",
-        "Dir::State::Status": "/dev/null",
+        "Dir::State::Status": "/var/lib/dpkg/status" if with_needs else "/dev/null",
+        "Debug::NoLocking": "true",
         "Dir::Cache": scratch / "cache",
         "Acquire::Languages": "none",
         "APT::Sandbox::User": "root",
@@ -130,8 +142,13 @@ def _unpack_debian_packages(mirror: str, target: Path, scratch: Path) -> None:
         *(f"-o{key}={value}" for key, value in settings.items()),
     ]
     capture([*apt, "update", "--error-on=any"])
-    capture([*apt, "download", *(f"{name}/{_DEBIAN_RELEASE}" for name in _DEBIAN_PACKAGES)], cwd=scratch)
-    for package in scratch.glob("*.deb"):
+    fetch = (
+        ["install", "--download-only", "--reinstall", "--no-install-recommends"]
+        if with_needs
+        else ["download"]
+    )
+    capture([*apt, *fetch, *(f"{name}/{release}" for name in packages)], cwd=scratch)
+    for package in scratch.rglob("*.deb"):
         capture(["dpkg-deb", "--extract", str(package), str(target)])
 
 

@@ -14,7 +14,7 @@ from dra_gpu_driver.lab.machine.gateway import forward
 from dra_gpu_driver.lab.machine.identity import become_node_root, choose_ids, enter_namespaces
 from dra_gpu_driver.lab.machine.launch import Launch
 from dra_gpu_driver.lab.machine.supervisor import Supervisor
-from dra_gpu_driver.lab.places import API_PORT
+from dra_gpu_driver.lab.places import API_PORT, DASHBOARD_PORT
 from dra_gpu_driver.model.errors import DriverError
 
 
@@ -33,10 +33,14 @@ def run(launch: Launch) -> None:
     furnish(directories)
     if launch.lifeline_fd is not None:
         threading.Thread(target=_exit_when_closed, args=(launch.lifeline_fd,), daemon=True).start()
-    listener = socket.socket(fileno=launch.listener_fd)
-    threading.Thread(target=forward, args=(listener, ("127.0.0.1", API_PORT)), daemon=True).start()
+    for descriptor, port in ((launch.listener_fd, API_PORT), (launch.dashboard_fd, DASHBOARD_PORT)):
+        if descriptor is not None:
+            listener = socket.socket(fileno=descriptor)
+            threading.Thread(target=forward, args=(listener, ("127.0.0.1", port)), daemon=True).start()
     supervisor = Supervisor(command_lines(launch.gates))
     supervisor.boot()
+    if launch.dashboard_fd is not None:
+        supervisor.start_dashboard()
     supervisor.keep_running()
 
 

@@ -1,4 +1,4 @@
-"""The one way into the lab's network: a port on the machine's loopback that leads to the API server."""
+"""The way into the lab's network: a port on the machine's loopback that leads to one on the node's."""
 
 import socket
 import threading

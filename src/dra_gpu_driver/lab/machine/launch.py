@@ -12,3 +12,5 @@ class Launch:
     listener_fd: int
     lifeline_fd: int | None
     """A pipe. The node ends when its other end is closed, however the owner of that end dies."""
+    dashboard_fd: int | None
+    """A listener, if the node is to run the dashboard."""

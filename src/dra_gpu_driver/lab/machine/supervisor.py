@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from dra_gpu_driver.lab.commands import capture, wait_for
-from dra_gpu_driver.lab.places import NODE_FILES, NODE_KUBECONFIG, NODE_TOOLS, tool_path
+from dra_gpu_driver.lab.places import (
+    DASHBOARD_PORT,
+    NODE_FILES,
+    NODE_KUBECONFIG,
+    NODE_TOOLS,
+    import_paths,
+    tool_path,
+)
 
 
 def node_environment() -> dict[str, str]:
@@ -19,7 +26,7 @@ def node_environment() -> dict[str, str]:
 
 class Supervisor:
     def __init__(self, command_lines: Mapping[str, list[str]]) -> None:
-        self._command_lines = command_lines
+        self._command_lines = {name: [name, *arguments] for name, arguments in command_lines.items()}
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
     def boot(self) -> None:
@@ -31,6 +38,12 @@ class Supervisor:
         readiness = ["kubectl", "get", "--raw=/readyz"]
         self._wait_for("the API server", lambda: capture(readiness, env=node_environment()))
         self._start("kube-scheduler", "kube-controller-manager", "kubelet")
+
+    def start_dashboard(self) -> None:
+        python = ["env", f"PYTHONPATH={':'.join(map(str, import_paths()))}", sys.executable]
+        flags = [f"--address=127.0.0.1:{DASHBOARD_PORT}", "--sample-seconds=5"]
+        self._command_lines["dashboard"] = [*python, "-m", "dra_gpu_driver", "dashboard", *flags]
+        self._start("dashboard")
 
     def keep_running(self) -> NoReturn:
         """Also collects orphans, as a first process must."""
@@ -47,7 +60,7 @@ class Supervisor:
         for name in names:
             with (NODE_FILES / f"logs/{name}.log").open("ab") as log:
                 self._running[name] = subprocess.Popen(
-                    [name, *self._command_lines[name]],
+                    self._command_lines[name],
                     stdout=log,
                     stderr=log,
                     cwd=NODE_FILES,

@@ -1,0 +1,81 @@
+"""`dashboard`."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from dra_gpu_driver.cli.cluster_options import Connection, connection_options
+from dra_gpu_driver.cli.options import address, option
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
+        raise ValueError("it must be an address such as http://prometheus.monitoring:9090")
+    return text.rstrip("/")
+
+
+def _label(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name)):
+        raise ValueError(f"{text!r} is not a label and its value, such as cluster=east")
+    return name, value
+
+
+@click.command()
+@option(
+    "--address", "listen", type=address, metavar="HOST:PORT", default="127.0.0.1:8787", help="To listen on."
+)
+@option(
+    "--auth",
+    type=click.Choice(["auto", "token", "none"]),
+    default="auto",
+    help="token: callers see what RBAC lets them list. auto: token, except on loopback outside a cluster.",
+)
+@option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate.")
+@option("--tls-key", type=_FILE, help="Its key.")
+@option("--prometheus-url", type=_url, metavar="URL", help="For history; without it, history is in memory.")
+@option(
+    "--prometheus-label", type=_label, metavar="NAME=VALUE", multiple=True, help="Of this cluster's series."
+)
+@option("--prometheus-token-file", type=_FILE, help="A bearer token for Prometheus.")
+@option("--sample-seconds", type=click.IntRange(1, 3600), default=10, help="Between readings of live use.")
+@connection_options()
+def dashboard(
+    listen: tuple[str, int],
+    auth: str,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    prometheus_url: str | None,
+    prometheus_label: tuple[tuple[str, str], ...],
+    prometheus_token_file: Path | None,
+    sample_seconds: int,
+    **connection: Any,
+) -> None:
+    """Serve the read-only web UI, and the cluster's /metrics."""
+    if bool(tls_cert) != bool(tls_key):
+        raise click.UsageError("give both --tls-cert and --tls-key, or neither")
+    from dra_gpu_driver.dashboard.prometheus import Prometheus
+    from dra_gpu_driver.dashboard.server import Settings, serve
+    from dra_gpu_driver.kube.api import runs_in_pod
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    cluster = Connection(**connection)
+    settings = Settings(
+        listen,
+        auth,
+        (tls_cert, tls_key) if tls_cert and tls_key else None,
+        runs_in_pod(cluster.kubeconfig),
+        cluster.driver_namespace,
+        sample_seconds,
+    )
+    prometheus = (
+        Prometheus(prometheus_url, prometheus_label, prometheus_token_file) if prometheus_url else None
+    )
+    serve(settings, cluster.new_api, prometheus)

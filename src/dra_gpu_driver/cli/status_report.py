@@ -1,0 +1,137 @@
+"""Chooses the rows of `status`, and prints them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import click
+
+from dra_gpu_driver.cli import tables
+from dra_gpu_driver.cli.cluster_options import Connection
+from dra_gpu_driver.cli.reports import print_record, print_table, printable
+from dra_gpu_driver.kube.snapshots import names_with_labels, read_snapshot
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.usage import records
+from dra_gpu_driver.usage.cluster_account import ClusterAccount, account_cluster
+from dra_gpu_driver.usage.waiting import pod_status
+from dra_gpu_driver.usage.wording import counted, some
+
+_WATCH_SAMPLE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Choice:
+    by: str
+    namespace: str
+    node: str
+    selector: str
+
+
+@dataclass(frozen=True)
+class Report:
+    record: Json | None = None
+    tables: Sequence[tables.Table] = ()
+    notes: Sequence[str] = ()
+    warning: str = ""
+
+
+def accounts(
+    cluster: Connection, home: str, choice: Choice, *, with_use: bool, watch: bool
+) -> Iterator[ClusterAccount]:
+    if not watch:
+        snapshot = read_snapshot(cluster.api, home)
+        yield account_cluster(cluster.with_use(snapshot, choice.node or None) if with_use else snapshot)
+        return
+    from dra_gpu_driver.dashboard.live import LiveCluster
+    from dra_gpu_driver.kube.live_use import through_api_server
+
+    fetch = through_api_server(cluster.api) if with_use else None
+    live = LiveCluster(cluster.new_api(), fetch, cluster.driver_namespace, _WATCH_SAMPLE_SECONDS)
+    live.start()
+    yield from live.changes()
+
+
+def report(cluster: Connection, account: ClusterAccount, choice: Choice, output: str) -> Report:
+    partial = account.snapshot.partial
+    if choice.by in ("gpu", "node") and "slices" in partial:
+        raise DriverError("you may not list resourceslices. Try `--by pod`, which shows your own pods.")
+    if choice.node:
+        if choice.node not in account.nodes:
+            raise DriverError(f"no GPU or CPU pool is known on node {choice.node}. Try `status --by node`.")
+        account = ClusterAccount(account.snapshot, {choice.node: account.nodes[choice.node]})
+    make = {"pod": _by_pod, "namespace": _by_namespace}.get(choice.by, _by_hardware)
+    made = make(cluster, account, choice, output)
+    if partial & {"pods", "claims"}:
+        return replace(made, warning="You may list only one namespace. What others hold is not counted.")
+    return made
+
+
+def print_status(made: Report, output: str, *, headers: bool) -> None:
+    if made.warning:
+        click.echo(made.warning, err=True)
+    if made.record is not None:
+        print_record(made.record, output)
+        return
+    filled = [table for table in made.tables if table.rows]
+    if not filled:
+        click.echo("Nothing found.", err=True)
+    for position, table in enumerate(filled):
+        click.echo("\n" if position and headers else "", nl=False)
+        print_table(table.headings if headers else (), table.rows)
+    if headers and made.notes:
+        click.echo("\n" + "\n".join(map(printable, made.notes)))
+
+
+def _labelled(cluster: Connection, resource: str, choice: Choice) -> set[tuple[str, str]] | None:
+    namespace = choice.namespace if resource == "pods" else ""
+    return names_with_labels(cluster.api, resource, namespace, choice.selector) if choice.selector else None
+
+
+def _by_hardware(cluster: Connection, account: ClusterAccount, choice: Choice, output: str) -> Report:
+    if (labelled := _labelled(cluster, "nodes", choice)) is not None:
+        chosen = {name: node for name, node in account.nodes.items() if ("", name) in labelled}
+        account = ClusterAccount(account.snapshot, chosen)
+    nodes = account.nodes.values()
+    if output in ("json", "yaml"):
+        rows: Json = {"nodes": [records.node_record(node) for node in nodes]}
+        if choice.by == "gpu":
+            rows = {"gpus": [records.device_record(gpu) for gpu in account.gpus]}
+        rows["cpu_pools"] = [records.device_record(pool) for pool in account.cpu_pools]
+        return Report({"total": records.stock_record(account), **rows})
+    wide = output == "wide"
+    first = tables.gpus(account.gpus, wide=wide) if choice.by == "gpu" else tables.nodes(nodes, wide=wide)
+    notes = [tables.total_line(account)] if account.gpus else []
+    return Report(None, [first, tables.cpu_pools(account.cpu_pools)], [*notes, *_waiting_note(account)])
+
+
+def _by_pod(cluster: Connection, account: ClusterAccount, choice: Choice, output: str) -> Report:
+    labelled = _labelled(cluster, "pods", choice)
+    pods = [
+        (each, pod_status(each.pod, account.snapshot))
+        for each in account.workloads
+        if choice.namespace in ("", each.pod.namespace)
+        and choice.node in ("", each.pod.node)
+        and (labelled is None or (each.pod.namespace, each.pod.name) in labelled)
+    ]
+    if output in ("json", "yaml"):
+        return Report({"pods": [records.pod_record(*each) for each in pods]})
+    table = tables.allocations(pods, wide=output == "wide", with_namespace=not choice.namespace)
+    return Report(None, [table], [f"{each.pod.name}: {each.advice}" for each, _ in pods if each.advice])
+
+
+def _by_namespace(cluster: Connection, account: ClusterAccount, choice: Choice, output: str) -> Report:
+    labelled = _labelled(cluster, "namespaces", choice)
+    chosen = {
+        name: totals
+        for name, totals in account.namespaces.items()
+        if choice.namespace in ("", name) and (labelled is None or ("", name) in labelled)
+    }
+    if output in ("json", "yaml"):
+        rows = [{"namespace": name} | records.totals_record(totals) for name, totals in chosen.items()]
+        return Report({"namespaces": rows})
+    return Report(None, [tables.namespaces(chosen, account.capacity, wide=output == "wide")])
+
+
+def _waiting_note(account: ClusterAccount) -> list[str]:
+    names = [f"{pod.namespace}/{pod.name}" for pod in account.waiting]
+    return [f"{counted(len(names), 'pod')} waiting: {some(names)}. `why POD` tells why."] if names else []

@@ -1,0 +1,141 @@
+"""The tables of `status` and `why`."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dra_gpu_driver.model.quantity import MIB
+from dra_gpu_driver.usage.amounts import NOTHING, Amounts, Totals
+from dra_gpu_driver.usage.cluster_account import ClusterAccount
+from dra_gpu_driver.usage.node_account import DeviceAccount, NodeAccount
+from dra_gpu_driver.usage.rows import PodAccount, Row
+from dra_gpu_driver.usage.wording import counted, cpus, mib, number, short_device_name
+
+_NONE = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def bar(part: float, whole: float, width: int) -> str:
+    """Only nothing looks empty, and only everything looks full."""
+    filled = width if 0 < whole <= part else min(math.ceil(width * part / whole), width - 1) if whole else 0
+    return "█" * filled + "░" * (width - filled)
+
+
+def gpus(accounts: Iterable[DeviceAccount], *, wide: bool) -> Table:
+    rows = [
+        [
+            each.device.node,
+            each.device.name if wide else short_device_name(each.device.name),
+            each.device.model or _NONE,
+            each.device.condition,
+            *_figures(each.totals, each.capacity, wide),
+        ]
+        for each in accounts
+    ]
+    return Table(["NODE", "GPU", "MODEL", "STATE", *_headings(wide)], rows)
+
+
+def nodes(accounts: Iterable[NodeAccount], *, wide: bool) -> Table:
+    rows = [
+        [
+            node.name,
+            f"{node.gpu_count}{f' ({node.not_ready_count} not ready)' if node.not_ready_count else ''}",
+            str(len(node.pods)),
+            *_figures(node.totals, node.capacity, wide),
+        ]
+        for node in accounts
+        if node.gpus
+    ]
+    return Table(["NODE", "GPUS", "PODS", *_headings(wide)], rows)
+
+
+def namespaces(totals: Mapping[str, Totals], capacity: Amounts, *, wide: bool) -> Table:
+    rows = [
+        [name, *_figures(each, capacity, wide), cpus(each.reserved) or _NONE] for name, each in totals.items()
+    ]
+    return Table(["NAMESPACE", *_headings(wide), "CPUS RESERVED"], rows)
+
+
+def cpu_pools(accounts: Iterable[DeviceAccount]) -> Table:
+    rows = []
+    for each in accounts:
+        reserved, capacity = each.totals.reserved.cores, each.capacity.cores
+        figure = f"{bar(reserved, capacity, 10)} {number(reserved)}/{number(capacity)}"
+        device = each.device
+        rows.append(
+            [
+                device.node,
+                device.name,
+                device.kind,
+                device.condition,
+                figure,
+                number(each.totals.effective.cores),
+            ]
+        )
+    return Table(["NODE", "CPU POOL", "TYPE", "STATE", "CORES RESERVED", "EFFECTIVE"], rows)
+
+
+def allocations(pods: Iterable[tuple[PodAccount, str]], *, wide: bool, with_namespace: bool) -> Table:
+    headings = ["CONTAINER", "KIND", "STATUS", "NODE", "DEVICE", "ACCESS", "RESERVED", "COMPUTE", "USED"]
+    headings += ["CLAIM", "REQUEST"] if wide else []
+    rows = []
+    for account, status in pods:
+        pod = account.pod
+        waiting = [_NONE, _NONE, status, pod.node or _NONE, *[_NONE] * (len(headings) - 4)]
+        for cells in [_allocation(row, status, wide) for row in account.rows] or [waiting]:
+            rows.append([*([pod.namespace] if with_namespace else []), pod.name, *cells])
+    return Table([*(["NAMESPACE"] if with_namespace else []), "POD", *headings], rows)
+
+
+def total_line(account: ClusterAccount) -> str:
+    totals, count = account.totals, sum(node.gpu_count for node in account.nodes.values())
+    used = f"{mib(totals.used.memory_bytes)} used" if totals.used else "use unknown"
+    return (
+        f"{counted(count, 'GPU')} with {mib(account.capacity.memory_bytes)}: "
+        f"{mib(totals.reserved.memory_bytes)} reserved, {mib(totals.effective.memory_bytes)} effective, "
+        f"{used}, {mib(account.free.memory_bytes)} free."
+    )
+
+
+def _allocation(row: Row, pod_status: str, wide: bool) -> list[str]:
+    share, container = row.share, row.container
+    reserved, used = share.reserved, share.used
+    return [
+        container.name if container else _NONE,
+        container.kind if container else _NONE,
+        pod_status if pod_status == "Refused" else row.status,
+        share.device.node,
+        share.device.name if wide else short_device_name(share.device.name),
+        row.access,
+        cpus(reserved) or (mib(reserved.memory_bytes) if reserved.memory_bytes else _NONE),
+        f"{reserved.compute_percent}%" if reserved.compute_percent else _NONE,
+        f"{mib(used.memory_bytes)}, {used.compute_percent:.0f}%" if used else _NONE,
+        *([share.claim.name, share.booking.request] if wide else []),
+    ]
+
+
+def _headings(wide: bool) -> list[str]:
+    compute = ["COMPUTE RESERVED", *(["EFFECTIVE"] if wide else []), "USED"]
+    return ["MEMORY RESERVED", "EFFECTIVE", "USED", *compute, "SLOTS", *(["EFFECTIVE"] if wide else [])]
+
+
+def _figures(totals: Totals, capacity: Amounts, wide: bool) -> list[str]:
+    reserved, effective, used = totals.reserved, totals.effective, totals.used
+    if capacity == reserved == NOTHING:
+        return [_NONE] * len(_headings(wide))
+    memory = f"{round(reserved.memory_bytes / MIB)}/{mib(capacity.memory_bytes)}"
+    return [
+        f"{bar(reserved.memory_bytes, capacity.memory_bytes, 10)} {memory}",
+        mib(effective.memory_bytes),
+        mib(used.memory_bytes) if used else _NONE,
+        f"{bar(reserved.compute_percent, capacity.compute_percent, 5)} {reserved.compute_percent}%",
+        *([f"{effective.compute_percent}%"] if wide else []),
+        f"{used.compute_percent:.0f}%" if used else _NONE,
+        f"{reserved.slots}/{capacity.slots}",
+        *([str(effective.slots)] if wide else []),
+    ]

@@ -1,0 +1,115 @@
+"""The geometry of the charts, which the pages draw as SVG."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dra_gpu_driver.dashboard.history import History
+from dra_gpu_driver.dashboard.prometheus import Prometheus
+from dra_gpu_driver.dashboard.series import CHARTED, COMPUTE, MEMORY, Point, Quantity, Subject, point
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.usage.amounts import Totals
+from dra_gpu_driver.usage.wording import number
+
+RANGES = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400}
+WIDTH, HEIGHT = 480, 132
+# A short history is drawn on the shortest of these axes that holds it.
+_SPANS = (120, 240, 900, *RANGES.values())
+
+
+@dataclass(frozen=True)
+class Line:
+    figure: str
+    path: str
+    area: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: Sequence[Line]
+    value_labels: Sequence[tuple[float, str]]
+    time_labels: Sequence[tuple[float, str]]
+
+
+@dataclass(frozen=True)
+class Charts:
+    charts: Sequence[Chart]
+    source: str
+
+
+def draw(
+    subject: Subject, totals: Totals, seconds: int, history: History, prometheus: Prometheus | None
+) -> Charts:
+    now = time.time()
+    points, source = None, "Kept in memory since the dashboard started"
+    if prometheus:
+        try:
+            points, source = prometheus.points(subject, seconds, now), "From Prometheus"
+        except DriverError as error:
+            source = f"{error}, so this is what the dashboard has kept in memory"
+    if points is None:
+        points = history.points(subject, now - seconds)
+    points = [*points, point(now, totals)]
+    span = min(seconds, next((span for span in _SPANS if span >= now - points[0][0]), seconds))
+    return Charts([_chart(quantity, points, now, span) for quantity in (MEMORY, COMPUTE)], source)
+
+
+def _chart(quantity: Quantity, points: Sequence[Point], now: float, span: int) -> Chart:
+    columns = {figure: at for at, (each, figure) in enumerate(CHARTED, 1) if each is quantity}
+    highest = max(
+        (each[at] for each in points for at in columns.values() if not math.isnan(each[at])), default=0
+    )
+    unit, size = _unit(quantity, highest)
+    top = _round_up(highest / size or 100) * size
+    xs = [max(0.0, WIDTH * (1 - (now - each[0]) / span)) for each in points]
+    return Chart(
+        f"GPU {quantity.name}",
+        [
+            _line(figure, xs, [HEIGHT * (1 - each[at] / top) for each in points])
+            for figure, at in columns.items()
+        ],
+        [(HEIGHT * (1 - part / 4), f"{number(top / size * part / 4)}{unit}") for part in range(5)],
+        [(WIDTH * (1 - part / 2), _ago(span * part / 2)) for part in range(3)],
+    )
+
+
+def _line(figure: str, xs: Sequence[float], ys: Sequence[float]) -> Line:
+    """Each value holds until the next, and an unknown one leaves a gap."""
+    runs: list[list[tuple[float, float, float]]] = [[]]
+    for start, end, y in zip(xs, [*xs[1:], WIDTH], ys, strict=True):
+        if math.isnan(y):
+            runs.append([])
+        else:
+            runs[-1].append((start, end, y))
+    steps = [(run[0], "".join(f"V{y:.1f}H{end:.1f}" for _, end, y in run)) for run in runs if run]
+    return Line(
+        figure,
+        "".join(f"M{x:.1f} {y:.1f}{path}" for (x, _, y), path in steps),
+        "".join(f"M{x:.1f} {HEIGHT}{path}V{HEIGHT}Z" for (x, _, _), path in steps),
+    )
+
+
+def _unit(quantity: Quantity, highest: float) -> tuple[str, int]:
+    if quantity is COMPUTE:
+        return (" GPUs", 100) if highest > 400 else ("%", 1)
+    return next(
+        ((name, size) for name, size in ((" TiB", 1 << 40), (" GiB", 1 << 30)) if highest >= size),
+        (" MiB", 1 << 20),
+    )
+
+
+def _round_up(value: float) -> float:
+    """To a number whose quarters are short."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(
+        factor * power for factor in (1, 1.2, 1.6, 2, 2.4, 3.2, 4, 6, 8, 10, 12) if factor * power >= value
+    )
+
+
+def _ago(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{number(seconds / size)} {unit} ago"
+    return "now"

@@ -1,0 +1,116 @@
+"""What stands between a request and the site: signing in, and the headers that confine a page."""
+
+import asyncio
+import ipaddress
+import logging
+from http import HTTPStatus
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from dra_gpu_driver.dashboard.access import Gatekeeper
+from dra_gpu_driver.dashboard.site import USER, Site
+from dra_gpu_driver.kube.api import ApiError
+from dra_gpu_driver.kube.reviews import User
+
+log = logging.getLogger(__name__)
+
+_COOKIE = "dra_gpu_token"
+# Browsers drop a cookie of more than 4,096 bytes without a word.
+_LONGEST_COOKIE_TOKEN = 4000
+_OPEN_PATHS = ("/healthz", "/readyz", "/sign-in", "/sign-out")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers["Cache-Control"] = "no-cache" if request.path.startswith("/static/") else "no-store"
+
+
+@web.middleware
+async def loopback_names_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Without this, any web site could point its own name at 127.0.0.1 and read the pages."""
+    host = request.host if request.host.endswith("]") else request.host.rsplit(":", 1)[0]
+    if not is_loopback(host.strip("[]")):
+        raise web.HTTPMisdirectedRequest(text="Open the dashboard as localhost or 127.0.0.1.\n")
+    return await handler(request)
+
+
+class SignIn:
+    """A caller shows a Kubernetes token: in a header, as proxies and Prometheus do, or in a cookie."""
+
+    def __init__(self, gatekeeper: Gatekeeper, site: Site) -> None:
+        self._gatekeeper = gatekeeper
+        self._site = site
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/sign-in", self._sign_in), web.post("/sign-out", self._sign_out)]
+
+    def middleware(self) -> Middleware:
+        @web.middleware
+        async def require_user(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if (
+                request.method == "POST"
+                and request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin"
+            ):
+                raise web.HTTPForbidden(text="Use the dashboard's own form.\n")
+            try:
+                if request.path not in _OPEN_PATHS and not request.path.startswith("/static/"):
+                    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+                    user = await self._user(
+                        token if scheme.lower() == "bearer" else request.cookies.get(_COOKIE, "")
+                    )
+                    if user is None:
+                        return self._form(request, "")
+                    request[USER] = user
+                return await handler(request)
+            except ApiError as error:
+                log.warning("cannot check a caller's rights: %s", error)
+                raise web.HTTPServiceUnavailable(
+                    text="The API server cannot check your rights now.\n"
+                ) from None
+
+        return require_user
+
+    async def _user(self, token: str) -> User | None:
+        is_plausible = token and token.isascii() and token.isprintable()
+        return await asyncio.to_thread(self._gatekeeper.user, token) if is_plausible else None
+
+    def _form(self, request: web.Request, problem: str) -> web.Response:
+        response = self._site.render(request, "sign_in", HTTPStatus.UNAUTHORIZED, problem=problem)
+        response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+    async def _sign_in(self, request: web.Request) -> web.Response:
+        token = str((await request.post()).get("token", "")).strip()
+        if len(token) > _LONGEST_COOKIE_TOKEN:
+            return self._form(
+                request, "That token is too long for a cookie. Have a proxy send it as a header."
+            )
+        if await self._user(token) is None:
+            return self._form(request, "The cluster does not accept that token. It may have expired.")
+        response = _go_home()
+        is_secure = request.secure or request.headers.get("X-Forwarded-Proto") == "https"
+        response.set_cookie(_COOKIE, token, httponly=True, samesite="Strict", secure=is_secure)
+        return response
+
+    async def _sign_out(self, _: web.Request) -> web.Response:
+        response = _go_home()
+        response.del_cookie(_COOKIE)
+        return response
+
+
+def _go_home() -> web.Response:
+    return web.Response(status=HTTPStatus.SEE_OTHER, headers={"Location": "./"})

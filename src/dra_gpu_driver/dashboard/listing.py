@@ -1,0 +1,74 @@
+"""Search, order and paging, for the pages that list things."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from dra_gpu_driver.usage.amounts import Totals
+from dra_gpu_driver.usage.equipment import State
+from dra_gpu_driver.usage.node_account import DeviceAccount, NodeAccount
+from dra_gpu_driver.usage.rows import PodAccount
+
+PAGE_SIZE = 50
+ORDERS: Mapping[str, Callable[[Totals], float]] = {
+    "memory": lambda totals: totals.reserved.memory_bytes,
+    "compute": lambda totals: totals.reserved.compute_percent,
+    "used": lambda totals: totals.used.memory_bytes if totals.used else -1,
+}
+
+
+class _Accounted(Protocol):
+    @property
+    def totals(self) -> Totals: ...
+
+
+Item = TypeVar("Item", bound=_Accounted)
+
+
+@dataclass(frozen=True)
+class NamespaceAccount:
+    name: str
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Listing(Generic[Item]):
+    items: Sequence[Item]
+    count: int
+    page: int
+    pages: int
+
+
+def listing(items: Sequence[Item], order: str = "", page: int = 1, size: int = PAGE_SIZE) -> Listing[Item]:
+    """A page past the end gives the last one: lists shrink while they are looked at."""
+    if key := ORDERS.get(order):
+        items = sorted(items, key=lambda item: key(item.totals), reverse=True)
+    pages = max(math.ceil(len(items) / size), 1)
+    page = min(page, pages)
+    return Listing(items[(page - 1) * size : page * size], len(items), page, pages)
+
+
+def matching(items: Iterable[Item], query: str, text: Callable[[Item], str]) -> list[Item]:
+    """Those whose text has every word of the query."""
+    if not (words := query.lower().split()):
+        return list(items)
+    found = [(item, text(item).lower()) for item in items]
+    for word in dict.fromkeys(words):
+        found = [each for each in found if word in each[1]]
+    return [item for item, _ in found]
+
+
+def node_text(node: NodeAccount) -> str:
+    return f"{node.name} {node.models}"
+
+
+def device_text(account: DeviceAccount) -> str:
+    device = account.device
+    readiness = "" if device.state is State.READY else "not-ready"
+    return f"{device.node} {device.name} {device.model} {device.kind} {device.condition} {readiness}"
+
+
+def pod_text(account: PodAccount) -> str:
+    pod = account.pod
+    return f"{pod.namespace}/{pod.name} {pod.node} {pod.owner} {'waiting' if pod.is_waiting else pod.phase}"

@@ -1,0 +1,111 @@
+"""Keeps the cluster's account current."""
+
+import gc
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+from dra_gpu_driver.kube.api import Api
+from dra_gpu_driver.kube.live_use import Fetch, plugin_pods, read_use
+from dra_gpu_driver.kube.mirror import Mirror
+from dra_gpu_driver.kube.sources import discover
+from dra_gpu_driver.model.cluster.snapshot import NodeUse
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.usage.cluster_account import ClusterAccount, account_cluster
+
+log = logging.getLogger(__name__)
+
+# Changes that come closer together are accounted in one go.
+_PAUSE_SECONDS = 0.2
+
+
+class LiveCluster:
+    """Readers take `account`, which is replaced and never changed, so they need no lock."""
+
+    def __init__(self, api: Api, fetch: Fetch | None, driver_namespace: str, sample_seconds: float) -> None:
+        self.served = discover(api)
+        self.account: ClusterAccount | None = None
+        self.generation = 0
+        self._fetch = fetch
+        self._driver_namespace = driver_namespace
+        self._sample_seconds = sample_seconds
+        self._use: dict[str, NodeUse] = {}
+        self._stale = threading.Event()
+        self._published = threading.Condition()
+        self._mirror = Mirror(api, self.served, self._stale.set)
+
+    @property
+    def fault(self) -> str:
+        return self._mirror.fault
+
+    def start(self, on_sample: Callable[[ClusterAccount], None] = lambda _: None) -> None:
+        self._mirror.start()
+        _run_for_good(self._keep_accounting)
+        _run_for_good(lambda: self._keep_sampling(on_sample))
+
+    def changes(self) -> Iterator[ClusterAccount]:
+        """Each new account. It fails if the cluster cannot be read at all."""
+        seen = 0
+        while True:
+            with self._published:
+                self._published.wait_for(lambda seen=seen: self.generation > seen)  # type: ignore[misc]
+                seen = self.generation
+            if self.account:
+                yield self.account
+            elif self.fault:
+                raise DriverError(self.fault)
+
+    def _keep_accounting(self) -> NoReturn:
+        while True:
+            self._stale.wait()
+            self._stale.clear()
+            if snapshot := self._mirror.snapshot():
+                is_first = self.account is None
+                self.account = account_cluster(replace(snapshot, use=self._use.copy()), self.account)
+                if is_first:
+                    gc.freeze()  # or each full collection would walk the whole cluster, and stall the pages
+            with self._published:
+                self.generation += 1
+                self._published.notify_all()
+            time.sleep(_PAUSE_SECONDS if self.account else 0)
+
+    def _keep_sampling(self, on_sample: Callable[[ClusterAccount], None]) -> NoReturn:
+        with self._published:
+            self._published.wait_for(lambda: self.account)
+        while True:
+            started = time.monotonic()
+            assert self.account
+            self._read_use(self.account)
+            time.sleep(2 * _PAUSE_SECONDS)  # so that the account has the new readings
+            on_sample(self.account)
+            time.sleep(max(0.0, started + self._sample_seconds - time.monotonic()))
+
+    def _read_use(self, account: ClusterAccount) -> None:
+        if not self._fetch:
+            return
+        silent = set(self._use)
+        for node, use in read_use(plugin_pods(account.snapshot, self._driver_namespace), self._fetch):
+            if use is not None:
+                silent.discard(node)
+                if self._use.get(node) != use:
+                    self._use[node] = use
+                    self._stale.set()
+        for node in silent:
+            del self._use[node]
+            self._stale.set()
+
+
+def _run_for_good(loop: Callable[[], NoReturn]) -> None:
+    def run() -> None:
+        try:
+            loop()
+        except Exception:
+            # To end is better than to go on showing figures that no longer change.
+            log.exception("the account cannot be kept")
+            os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()

@@ -1,0 +1,151 @@
+"""The cluster's metrics. They are made anew at each scrape, so those of a pod end with it.
+
+prometheus_client takes seconds to write the 250,000 series of a large cluster, so the text is put together
+here, with each subject's labels written once.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+
+from dra_gpu_driver.dashboard.series import COMPUTE, FIGURES, MEMORY, SCOPE_LABELS, SLOTS, Quantity, subjects
+from dra_gpu_driver.model.quantity import MIB
+from dra_gpu_driver.usage.amounts import Amounts
+from dra_gpu_driver.usage.cluster_account import ClusterAccount
+from dra_gpu_driver.usage.node_account import DeviceAccount, NodeAccount
+from dra_gpu_driver.usage.waiting import refusal
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_MEANINGS = {
+    "capacity": "that is published",
+    "free": "that new claims can get",
+    "reserved": "that the scheduler holds",
+    "effective": "that containers can use at the same time",
+    "used": "that the nodes measure",
+}
+
+
+def exposition(account: ClusterAccount, *, is_current: bool) -> Iterator[str]:
+    """One metric family at a time."""
+    yield _gauge(
+        "dra_gpu_cluster_current", "0 while the API server cannot be followed.", [("", int(is_current))]
+    )
+    for scope in SCOPE_LABELS:
+        yield from _scope(account, scope)
+    yield from _devices(account.gpus)
+    yield from _cpus(account)
+    yield from _waits(account)
+
+
+def _scope(account: ClusterAccount, scope: str) -> Iterator[str]:
+    found = list(subjects(account, scope))
+    labels = [_labels(**dict(zip(SCOPE_LABELS[scope], names, strict=True))) for names, _ in found]
+    figures: dict[str, list[Amounts | None]] = {
+        figure: [getattr(totals, figure) for _, totals in found] for figure in FIGURES
+    }
+    stocks: dict[str, Iterable[ClusterAccount | NodeAccount | DeviceAccount]] = {
+        "cluster": [account],
+        "node": account.nodes.values(),
+        "device": account.gpus,
+    }
+    if scope in stocks:
+        figures |= {figure: list(map(attrgetter(figure), stocks[scope])) for figure in ("capacity", "free")}
+    for quantity in (MEMORY, COMPUTE) if scope == "pod" else (MEMORY, COMPUTE, SLOTS):
+        for figure, amounts in figures.items():
+            if (quantity, figure) != (SLOTS, "used"):
+                meaning = f"GPU {quantity.name} {_MEANINGS[figure]}."
+                yield _gauge(quantity.metric(scope, figure), meaning, _values(quantity, labels, amounts))
+
+
+def _values(
+    quantity: Quantity, labels: Sequence[str], amounts: Sequence[Amounts | None]
+) -> Iterable[tuple[str, float]]:
+    at, divisor = Amounts._fields.index(quantity.field), quantity.divisor
+    known = [(label, each[at]) for label, each in zip(labels, amounts, strict=True) if each]
+    return known if divisor == 1 else [(label, value / divisor) for label, value in known]
+
+
+def _devices(gpus: Sequence[DeviceAccount]) -> Iterator[str]:
+    devices = [gpu.device for gpu in gpus]
+    yield _gauge(
+        "dra_gpu_device_info",
+        "1 for each GPU and MIG instance.",
+        ((_labels(node=d.node, uuid=d.uuid, kind=d.kind, model=d.model, state=d.state), 1) for d in devices),
+    )
+    effective = [
+        (
+            _labels(node=d.node, provider="NVIDIA", device_type=d.model, device_uuid=d.uuid),
+            gpu.totals.effective,
+        )
+        for d, gpu in zip(devices, gpus, strict=True)
+    ]
+    yield _gauge("hami_vgpu_allocated", "Effective slots.", ((at, each.slots) for at, each in effective))
+    yield _gauge(
+        "hami_vcore_allocated",
+        "Effective compute, in percent.",
+        ((at, each.compute_percent) for at, each in effective),
+    )
+    yield _gauge(
+        "hami_vmemory_allocated",
+        "Effective memory, in MiB.",
+        ((at, each.memory_bytes // MIB) for at, each in effective),
+    )
+
+
+def _cpus(account: ClusterAccount) -> Iterator[str]:
+    pools = [
+        (
+            _labels(
+                node=each.device.node, device=each.device.name, pool=each.device.model, type=each.device.kind
+            ),
+            each,
+        )
+        for each in account.cpu_pools
+    ]
+    for path in ("capacity", "free", "totals.reserved", "totals.effective"):
+        figure, cores = path.removeprefix("totals."), attrgetter(f"{path}.cores")
+        samples = ((labels, cores(pool)) for labels, pool in pools)
+        yield _gauge(f"dra_gpu_cpu_pool_{figure}_cores", f"CPU {_MEANINGS[figure]}.", samples)
+    yield _gauge(
+        "dra_gpu_namespace_cpu_reserved_cores",
+        f"CPU {_MEANINGS['reserved']}.",
+        (
+            (_labels(namespace=namespace, type=kind), cores)
+            for namespace, totals in account.namespaces.items()
+            for kind, cores in (
+                ("exclusive", totals.reserved.exclusive_cores),
+                ("shared", totals.reserved.shared_millicores / 1000),
+            )
+            if cores
+        ),
+    )
+
+
+def _waits(account: ClusterAccount) -> Iterator[str]:
+    unscheduled = (_labels(namespace=pod.namespace, pod=pod.name) for pod in account.waiting if not pod.node)
+    yield _gauge(
+        "dra_gpu_pod_unscheduled", "1 for each pod that has no node yet.", ((at, 1) for at in unscheduled)
+    )
+    refused = {
+        _labels(namespace=pod.namespace, pod=pod.name, claim=row.share.claim.name, node=pod.node): 1
+        for pod in account.waiting
+        if refusal(pod, account.snapshot)
+        for row in account.of_pod(pod).rows
+        if not row.share.booking.admin_access
+    }
+    meaning = "1 for each claim that holds capacity for a pod whose devices could not be prepared."
+    yield _gauge("dra_gpu_refused_claim", meaning, refused.items())
+
+
+def _labels(**labels: str) -> str:
+    pairs = ",".join([f'{name}="{_escaped(value)}"' for name, value in labels.items()])
+    return f"{{{pairs}}}" if pairs else ""
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
+def _gauge(name: str, meaning: str, samples: Iterable[tuple[str, float]]) -> str:
+    lines = [f"{name}{labels} {value}\n" for labels, value in samples]
+    return f"# HELP {name} {meaning}\n# TYPE {name} gauge\n{''.join(lines)}"

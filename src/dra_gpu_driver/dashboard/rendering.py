@@ -1,0 +1,74 @@
+"""The templates, and how they write figures. Everything that they insert is escaped."""
+
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import jinja2
+
+from dra_gpu_driver.dashboard import charts
+from dra_gpu_driver.model.devices import Attribute, Version
+from dra_gpu_driver.usage import wording
+from dra_gpu_driver.usage.waiting import pod_status
+
+_GIB = 1 << 30
+
+
+def _size(memory_bytes: float) -> str:
+    """Exact for anything that one GPU can have."""
+    if memory_bytes < 256 * _GIB:
+        return wording.mib(memory_bytes)
+    unit, size = ("GiB", _GIB) if memory_bytes < 4096 * _GIB else ("TiB", 1024 * _GIB)
+    return f"{memory_bytes / size:.1f} {unit}"
+
+
+def _percent_of(part: float, whole: float) -> float:
+    return round(min(100 * part / whole, 100), 2) if whole > 0 else 0
+
+
+def _age(timestamp: str) -> str:
+    seconds = (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds() if timestamp else 0
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit}"
+    return "under 1 min"
+
+
+def _attribute(value: Attribute) -> str:
+    return value.text if isinstance(value, Version) else str(value)
+
+
+def _path(*parts: str) -> str:
+    """Relative to the page's base, so that a proxy may serve the dashboard under any prefix."""
+    return "/".join(quote(part, safe="") for part in parts)
+
+
+def load_templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("dra_gpu_driver.dashboard"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {
+        "size": _size,
+        "percent": lambda value: f"{value:.0f}%",
+        "percent_of": _percent_of,
+        "number": wording.number,
+        "counted": wording.counted,
+        "cpus": wording.cpus,
+        "some": wording.some,
+        "short": wording.short_device_name,
+        "age": _age,
+        "attribute": _attribute,
+    }
+    templates.globals |= {
+        "path": _path,
+        "pod_status": pod_status,
+        "ranges": charts.RANGES,
+        "chart_size": (charts.WIDTH, charts.HEIGHT),
+    }
+    for name in templates.list_templates():
+        templates.get_template(name)  # compiled now, so that no first visit is slow
+    return templates

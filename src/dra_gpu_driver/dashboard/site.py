@@ -1,0 +1,145 @@
+"""Answers requests for pages and metrics. The work is done in threads, so that none waits for another."""
+
+import asyncio
+import hashlib
+import time
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlencode
+
+from aiohttp import web
+
+from dra_gpu_driver.dashboard import charts, metrics
+from dra_gpu_driver.dashboard.access import Gatekeeper
+from dra_gpu_driver.dashboard.history import History
+from dra_gpu_driver.dashboard.listing import ORDERS
+from dra_gpu_driver.dashboard.live import LiveCluster
+from dra_gpu_driver.dashboard.pages import NotFoundError, Page, Visit
+from dra_gpu_driver.dashboard.prometheus import Prometheus
+from dra_gpu_driver.dashboard.rendering import load_templates
+from dra_gpu_driver.kube.reviews import User
+from dra_gpu_driver.usage.cluster_account import ClusterAccount
+
+USER = web.RequestKey("user", User)
+_LONGEST_QUERY = 200
+# Ages and charts move on even while the cluster is still.
+_REDRAW_SECONDS = 5
+
+
+class Site:
+    """With a gatekeeper, each request must have been given its USER."""
+
+    def __init__(
+        self,
+        live: LiveCluster,
+        history: History,
+        prometheus: Prometheus | None,
+        gatekeeper: Gatekeeper | None,
+    ) -> None:
+        self._live = live
+        self._history = history
+        self._prometheus = prometheus
+        self._gatekeeper = gatekeeper
+        self._templates = load_templates()
+
+    async def page(self, page: Page, request: web.Request) -> web.Response:
+        return await asyncio.to_thread(self._page, page, request)
+
+    async def metrics(self, request: web.Request) -> web.StreamResponse:
+        if self._gatekeeper and not await asyncio.to_thread(self._gatekeeper.may_scrape, request[USER]):
+            raise web.HTTPForbidden(text="RBAC must let you `get` the nonResourceURL /metrics.\n")
+        families = metrics.exposition(self._account(), is_current=not self._live.fault)
+        chunks: Iterator[bytes] = (family.encode() for family in families)
+        response = web.StreamResponse(headers={"Content-Type": metrics.CONTENT_TYPE})
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            response.headers["Content-Encoding"] = "gzip"
+            chunks = _gzipped(chunks)
+        await response.prepare(request)
+        while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+            await response.write(chunk)
+        return response
+
+    async def readiness(self, _: web.Request) -> web.Response:
+        self._account()
+        return web.Response(text="ok\n")
+
+    def render(self, request: web.Request, template: str, status: int, **content: Any) -> web.Response:
+        shell = {
+            "root": "../" * (request.rel_url.raw_path.count("/") - 1) or "./",
+            "here": request.rel_url.raw_path[1:] or "./",
+            "section": request.path.split("/")[1],
+            "user": request.get(USER),
+            "visit": None,
+        }
+        text = self._templates.get_template(f"{template}.html").render(shell | content)
+        return web.Response(text=text, content_type="text/html", status=status)
+
+    def _account(self) -> ClusterAccount:
+        if self._live.account is None:
+            raise web.HTTPServiceUnavailable(
+                text="The cluster has not been read yet. The log tells of any fault.\n"
+            )
+        return self._live.account
+
+    def _page(self, page: Page, request: web.Request) -> web.Response:
+        generation, rights = self._live.generation, None
+        if (account := self._live.account) is None:
+            cause = self._live.fault or "This takes a few seconds on a large cluster."
+            return self.render(
+                request, "notice", HTTPStatus.SERVICE_UNAVAILABLE, title="Reading the cluster", text=cause
+            )
+        if self._gatekeeper:
+            account, rights = self._gatekeeper.view(request[USER], account)
+        state = (generation, hash(rights), request.get(USER), int(time.time() / _REDRAW_SECONDS))
+        tag = f'"{hashlib.sha256(repr(state).encode()).hexdigest()[:32]}"'
+        if request.headers.get("If-None-Match", "").removeprefix("W/") == tag:
+            return web.Response(status=HTTPStatus.NOT_MODIFIED, headers={"ETag": tag})
+        options = _options(request)
+        draw = partial(
+            charts.draw,
+            seconds=charts.RANGES[options["range"]],
+            history=self._history,
+            prometheus=self._prometheus,
+        )
+        visit = Visit(account, request.match_info, options["q"], options["sort"], int(options["page"]), draw)
+
+        def with_options(**changes: object) -> str:
+            changed = {name: value for name, value in (options | changes).items() if value != _DEFAULTS[name]}
+            return f"?{urlencode(changed)}"
+
+        common = {"visit": visit, "fault": self._live.fault, "options": options, "with_options": with_options}
+        try:
+            response = self.render(request, page.__name__, HTTPStatus.OK, **common, **page(visit))
+        except NotFoundError as error:
+            response = self.render(
+                request, "notice", HTTPStatus.NOT_FOUND, **common, title="Not found", text=error
+            )
+        response.headers["ETag"] = tag
+        return response
+
+
+_DEFAULTS = {"q": "", "sort": "", "page": "1", "range": "1h"}
+
+
+def _options(request: web.Request) -> dict[str, str]:
+    options = {name: request.query.get(name, default) for name, default in _DEFAULTS.items()}
+    page = options["page"]
+    for is_valid, rule in (
+        (len(options["q"]) <= _LONGEST_QUERY, f"q may have at most {_LONGEST_QUERY} characters"),
+        (options["sort"] in ("", *ORDERS), f"sort must be one of {', '.join(ORDERS)}"),
+        (page.isdecimal() and len(page) < 7 and int(page) > 0, "page must be a number from 1 to 999999"),
+        (options["range"] in charts.RANGES, f"range must be one of {', '.join(charts.RANGES)}"),
+    ):
+        if not is_valid:
+            raise web.HTTPBadRequest(text=f"{rule}\n")
+    return options
+
+
+def _gzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """At the fastest level: aiohttp's own would double the time of a large scrape."""
+    packer = zlib.compressobj(1, wbits=zlib.MAX_WBITS | 16)
+    yield from filter(None, map(packer.compress, chunks))
+    yield packer.flush()
