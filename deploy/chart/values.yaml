@@ -43,3 +43,33 @@ resources:
   requests:
     cpu: 10m
     memory: 128Mi
+
+# The web UI and the cluster's metrics. Callers sign in with a Kubernetes token.
+dashboard:
+  enabled: true
+  port: 8787
+  # A kubernetes.io/tls Secret. Without one, it serves plain HTTP: use a port-forward, or TLS in front.
+  tlsSecret: ""
+  # Where history comes from, such as http://prometheus-operated.monitoring:9090. Empty keeps it in memory.
+  prometheusUrl: ""
+  # More flags for `dra-gpu-driver dashboard`, and volumes for the files that they name.
+  extraArgs: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  tolerations: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  serviceMonitors: false
+  alerts: false
+  # A ConfigMap that Grafana's sidecar picks up.
+  grafanaDashboard: false
+  # For all three, such as {release: kube-prometheus-stack}.
+  labels: {}
+  interval: 30s

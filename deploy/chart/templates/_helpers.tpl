@@ -20,3 +20,7 @@ dra-gpu-driver-plugin
 {{- else }}{{ .Values.placeholders }}
 {{- end }}
 {{- end }}
+
+{{- define "driver.dashboardName" -}}
+dra-gpu-driver-dashboard
+{{- end }}

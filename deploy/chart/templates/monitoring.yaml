@@ -1,0 +1,97 @@
+{{- define "driver.monitoringMetadata" -}}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "driver.labels" . | nindent 2 }}
+  {{- with .Values.monitoring.labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{- if .Values.monitoring.serviceMonitors }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "driver.pluginName" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "driver.labels" . | nindent 4 }}
+    app.kubernetes.io/component: plugin
+spec:
+  clusterIP: None
+  selector:
+    {{- include "driver.selectorLabels" . | nindent 4 }}
+    app.kubernetes.io/component: plugin
+  ports:
+    - name: http
+      port: {{ .Values.httpPort }}
+      targetPort: http
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "driver.pluginName" . }}
+  {{- include "driver.monitoringMetadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "driver.selectorLabels" . | nindent 6 }}
+      app.kubernetes.io/component: plugin
+  endpoints:
+    - port: http
+      interval: {{ .Values.monitoring.interval }}
+      # `namespace` and `pod` are the tenant's, not the target's.
+      honorLabels: true
+      relabelings:
+        - sourceLabels: [__meta_kubernetes_pod_node_name]
+          targetLabel: node
+{{- if .Values.dashboard.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "driver.dashboardName" . }}
+  {{- include "driver.monitoringMetadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "driver.selectorLabels" . | nindent 6 }}
+      app.kubernetes.io/component: dashboard
+  endpoints:
+    - port: http
+      interval: {{ .Values.monitoring.interval }}
+      honorLabels: true
+      # Prometheus's own token. Its usual role may already get /metrics, for the API server's sake.
+      bearerTokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
+      {{- with .Values.dashboard.tlsSecret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "driver.dashboardName" $ }}.{{ $.Release.Namespace }}.svc
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
+{{- end }}
+{{- end }}
+
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: dra-gpu-driver
+  {{- include "driver.monitoringMetadata" . | nindent 2 }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+
+{{- if .Values.monitoring.grafanaDashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: dra-gpu-driver-grafana
+  {{- include "driver.monitoringMetadata" . | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  dra-gpu-driver.json: {{ .Files.Get "files/grafana-dashboard.json" | quote }}
+{{- end }}
