@@ -26,6 +26,7 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/limiter.py
+	$(BIN)/python benchmarks/views.py
 
 install: .venv/installed
 

@@ -82,5 +82,4 @@ class Connection:
         from dra_gpu_driver.kube.live_use import plugin_pods, read_use, through_api_server
 
         plugins = [pod for pod in plugin_pods(snapshot, self.driver_namespace) if node in (None, pod.node)]
-        readings = read_use(plugins, through_api_server(self.api))
-        return replace(snapshot, use={name: use for name, use in readings if use is not None})
+        return replace(snapshot, use=dict(read_use(plugins, through_api_server(self.api))))

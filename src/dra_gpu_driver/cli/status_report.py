@@ -30,7 +30,7 @@ class Choice:
 @dataclass(frozen=True)
 class Report:
     record: Json | None = None
-    tables: Sequence[tables.Table] = ()
+    parts: Sequence[tables.Table] = ()
     notes: Sequence[str] = ()
     warning: str = ""
 
@@ -72,7 +72,7 @@ def print_status(made: Report, output: str, *, headers: bool) -> None:
     if made.record is not None:
         print_record(made.record, output)
         return
-    filled = [table for table in made.tables if table.rows]
+    filled = [table for table in made.parts if table.rows]
     if not filled:
         click.echo("Nothing found.", err=True)
     for position, table in enumerate(filled):

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Changes that come closer together are accounted in one go.
 _PAUSE_SECONDS = 0.2
+_LONGEST_SPACING_SECONDS = 0.01
 
 
 class LiveCluster:
@@ -43,6 +44,8 @@ class LiveCluster:
         return self._mirror.fault
 
     def start(self, on_sample: Callable[[ClusterAccount], None] = lambda _: None) -> None:
+        # Accounts hold no cycles, and each full collection would walk them all while the pages stall.
+        gc.set_threshold(50_000, 10, 1000)
         self._mirror.start()
         _run_for_good(self._keep_accounting)
         _run_for_good(lambda: self._keep_sampling(on_sample))
@@ -64,10 +67,7 @@ class LiveCluster:
             self._stale.wait()
             self._stale.clear()
             if snapshot := self._mirror.snapshot():
-                is_first = self.account is None
                 self.account = account_cluster(replace(snapshot, use=self._use.copy()), self.account)
-                if is_first:
-                    gc.freeze()  # or each full collection would walk the whole cluster, and stall the pages
             with self._published:
                 self.generation += 1
                 self._published.notify_all()
@@ -88,12 +88,18 @@ class LiveCluster:
         if not self._fetch:
             return
         silent = set(self._use)
-        for node, use in read_use(plugin_pods(account.snapshot, self._driver_namespace), self._fetch):
-            if use is not None:
-                silent.discard(node)
-                if self._use.get(node) != use:
-                    self._use[node] = use
-                    self._stale.set()
+        plugins = plugin_pods(account.snapshot, self._driver_namespace)
+        # Spread out, so that no page has to wait behind new accounts of a thousand nodes.
+        started, spacing = (
+            time.monotonic(),
+            min(_LONGEST_SPACING_SECONDS, 0.8 * self._sample_seconds / (len(plugins) or 1)),
+        )
+        for position, (node, use) in enumerate(read_use(plugins, self._fetch), 1):
+            silent.discard(node)
+            if self._use.get(node) != use:
+                self._use[node] = use
+                self._stale.set()
+            time.sleep(max(0.0, started + position * spacing - time.monotonic()))
         for node in silent:
             del self._use[node]
             self._stale.set()

@@ -76,7 +76,7 @@ def node(visit: Visit) -> Content:
     found = _node(visit)
     return {
         "node": found,
-        "workloads": visit.paged(list(found.pods), lists.pod_text),
+        "workloads": visit.paged(sorted(found.pods, key=lists.pod_text), lists.pod_text),
         "charts": visit.shared_charts(Subject("node", (found.name,)), found.totals),
     }
 

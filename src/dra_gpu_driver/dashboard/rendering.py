@@ -14,8 +14,7 @@ _GIB = 1 << 30
 
 
 def _size(memory_bytes: float) -> str:
-    """Exact for anything that one GPU can have."""
-    if memory_bytes < 256 * _GIB:
+    if memory_bytes < 10 * _GIB:
         return wording.mib(memory_bytes)
     unit, size = ("GiB", _GIB) if memory_bytes < 4096 * _GIB else ("TiB", 1024 * _GIB)
     return f"{memory_bytes / size:.1f} {unit}"

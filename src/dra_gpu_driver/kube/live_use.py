@@ -1,12 +1,13 @@
 """Reads live use from the node plugins' metrics."""
 
 import logging
-from collections import defaultdict
+import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import urllib3
-from prometheus_client.parser import text_string_to_metric_families
 
 from dra_gpu_driver.kube.api import Api, ApiError
 from dra_gpu_driver.model.cluster.pods import Pod
@@ -14,8 +15,12 @@ from dra_gpu_driver.model.cluster.snapshot import NodeUse, Snapshot, UseKey
 
 log = logging.getLogger(__name__)
 
-_MEMORY = ("dra_gpu_claim_memory_used_bytes", "dra_gpu_unclaimed_memory_used_bytes")
-_COMPUTE = "dra_gpu_claim_compute_used_ratio"
+# prometheus_client's parser takes over a second for a large cluster. These labels hold only Kubernetes names
+# and UUIDs, so nothing in them is escaped.
+_SAMPLE = re.compile(
+    r"^dra_gpu_((?:claim|unclaimed)_memory_used_bytes|claim_compute_used_ratio)\{(.*)\} (\S+)", re.MULTILINE
+)
+_LABEL = re.compile(r'(\w+)="([^"]*)"')
 _TIMEOUT_SECONDS = 2
 _AT_ONCE = 8
 
@@ -53,32 +58,39 @@ def plugin_pods(snapshot: Snapshot, driver_namespace: str) -> list[Pod]:
     return [pod for pod in plugins if pod.namespace == driver_namespace and pod.node in nodes]
 
 
-def read_use(plugins: Iterable[Pod], fetch: Fetch) -> Iterator[tuple[str, NodeUse | None]]:
-    """Each node's use, or None if its plugin does not answer."""
+def read_use(plugins: Iterable[Pod], fetch: Fetch) -> Iterator[tuple[str, NodeUse]]:
+    """The use on each node whose plugin answers. It reads only a few nodes ahead of its caller."""
 
-    def read(pod: Pod) -> tuple[str, NodeUse | None]:
+    def read(pod: Pod) -> NodeUse | None:
         try:
-            return pod.node, parse_use(fetch(pod, pod.plugin_address)) if pod.plugin_address else None
+            return parse_use(fetch(pod, pod.plugin_address)) if pod.plugin_address else None
         except (ApiError, urllib3.exceptions.HTTPError, ValueError, KeyError, OverflowError) as error:
             log.debug("no live use from %s: %s", pod.node, error)
-            return pod.node, None
+            return None
 
+    remaining = iter(plugins)
     with ThreadPoolExecutor(_AT_ONCE) as threads:
-        yield from threads.map(read, plugins)
+        readings = deque((pod.node, threads.submit(read, pod)) for pod in islice(remaining, _AT_ONCE))
+        while readings:
+            node, reading = readings.popleft()
+            if (use := reading.result()) is not None:
+                yield node, use
+            readings.extend((pod.node, threads.submit(read, pod)) for pod in islice(remaining, 1))
 
 
 def parse_use(page: str) -> NodeUse:
-    # The parser is slow, and most of the page is about other things.
-    wanted = "\n".join(line for line in page.splitlines() if line.startswith((*_MEMORY, _COMPUTE)))
-    use: dict[UseKey, tuple[int, float]] = defaultdict(lambda: (0, 0))
-    for family in text_string_to_metric_families(wanted):
-        for name, labels, value, *_ in family.samples:
-            key = (
-                labels["uuid"],
-                labels.get("namespace", ""),
-                labels.get("claim", ""),
-                labels.get("request", ""),
-            )
-            memory_bytes, percent = use[key]
-            use[key] = (memory_bytes, round(value * 1000) / 10) if name == _COMPUTE else (int(value), percent)
-    return dict(use)
+    use: dict[UseKey, tuple[int, float]] = {}
+    for metric, label_text, value in _SAMPLE.findall(page):
+        labels = dict(_LABEL.findall(label_text))
+        key = (
+            labels["uuid"],
+            labels.get("namespace", ""),
+            labels.get("claim", ""),
+            labels.get("request", ""),
+        )
+        memory_bytes, percent = use.get(key, (0, 0))
+        is_memory = metric.endswith("bytes")
+        use[key] = (
+            (int(float(value)), percent) if is_memory else (memory_bytes, round(float(value) * 1000) / 10)
+        )
+    return use

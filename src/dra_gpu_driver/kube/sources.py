@@ -49,7 +49,7 @@ def _pod_of_interest(item: Json) -> Pod | None:
 PODS = Source("pods", "/api/v1", "pods", _pod_of_interest, namespaced=True)
 CLAIMS = Source("claims", RESOURCE_API, "resourceclaims", parse_cluster_claim, namespaced=True)
 WARNINGS = Source("warnings", "/api/v1", "events", parse_warning, True, {"fieldSelector": _WARNINGS})
-_ALWAYS_SERVED = (
+ALWAYS_SERVED = (
     PODS,
     CLAIMS,
     WARNINGS,
@@ -81,7 +81,7 @@ def discover(api: Api) -> Served:
     first = next(rules, None)
     version = api.get("/version")
     minor = re.match(r"[0-9]*", version.get("emulationMinor") or version["minor"])
-    return Served(int((minor and minor[0]) or 34), (*_ALWAYS_SERVED, *([first] if first else ())))
+    return Served(int((minor and minor[0]) or 34), (*ALWAYS_SERVED, *([first] if first else ())))
 
 
 def is_forbidden(error: ApiError) -> bool:

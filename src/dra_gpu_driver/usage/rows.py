@@ -51,7 +51,7 @@ class PodAccount:
         if self.pod.has_ended:
             return f"The pod has ended, but its claims still hold {summary(excess)}. Delete it or them."
         fixes = dict.fromkeys(self._fixes())
-        return " ".join([f"The pod reserves {summary(excess)} more than it can use at once.", *fixes])
+        return " ".join([f"The pod reserves more than it can use at once, by {summary(excess)}.", *fixes])
 
     def _fixes(self) -> Iterator[str]:
         lasting = [row for row in self.rows if row.container and row.container.kind is not Kind.INIT]

@@ -1,6 +1,5 @@
 """A device's capacities, and what the scheduler charges a request for each."""
 
-import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -45,7 +44,7 @@ class Capacity:
             return next((valid for valid in self.valid_values if valid >= asked), asked)
         if asked < self.minimum or not self.step:
             return max(asked, self.minimum)
-        return self.minimum + self.step * math.ceil(Fraction(asked - self.minimum) / self.step)
+        return asked + (self.minimum - asked) % self.step
 
     @property
     def largest_request(self) -> Amount:

@@ -7,7 +7,7 @@ from dra_gpu_driver.model.cluster.capacity import Amount
 from dra_gpu_driver.model.cluster.claims import Booking, ClusterClaim
 from dra_gpu_driver.model.cluster.pools import DeviceKey, Offer
 from dra_gpu_driver.usage.diagnosis.findings import Holder
-from dra_gpu_driver.usage.wording import capacity_amount
+from dra_gpu_driver.usage.wording import capacity_amount, counted
 
 _MOST_HOLDERS_NAMED = 4
 
@@ -35,18 +35,20 @@ class Holdings:
 
     def holders(self, offers: Iterable[Offer], capacity: str = "") -> tuple[Holder, ...]:
         """Those with the most of `capacity`; without one, those that hold a device whole."""
-        held = [
-            (booking.consumed.get(capacity, 0) if booking.consumed is not None else None, claim)
-            for offer in offers
-            for claim, booking in self._bookings.get(offer.key, ())
-        ]
-        largest = sorted((each for each in held if each[0] != 0), key=lambda each: -(each[0] or 0))
+        claims: dict[int, ClusterClaim] = {}
+        held: dict[int, Amount] = defaultdict(int)
+        for offer in offers:
+            for claim, booking in self._bookings.get(offer.key, ()):
+                if amount := (booking.consumed or {}).get(capacity) if capacity else booking.consumed is None:
+                    claims[id(claim)] = claim
+                    held[id(claim)] += amount
+        largest = sorted(held.items(), key=lambda each: -each[1])[:_MOST_HOLDERS_NAMED]
         return tuple(
             Holder(
-                claim.namespace,
-                claim.name,
-                claim.consumers,
-                "a whole device" if amount is None else capacity_amount(capacity, amount),
+                claims[key].namespace,
+                claims[key].name,
+                claims[key].consumers,
+                capacity_amount(capacity, amount) if capacity else counted(float(amount), "whole device"),
             )
-            for amount, claim in largest[:_MOST_HOLDERS_NAMED]
+            for key, amount in largest
         )

@@ -10,6 +10,7 @@ from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Selec
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, NodeVerdict, SchedulingError
 from dra_gpu_driver.usage.diagnosis.holdings import Holdings
 from dra_gpu_driver.usage.diagnosis.search import (
+    FIRST_MINOR_WITH_LATER_ALL,
     FIRST_MINOR_WITHOUT_INDEX_BUG,
     MOST_DEVICES_IN_A_CLAIM,
     AllBreaksConstraintError,
@@ -62,7 +63,7 @@ class NodeCheck:
             self._validate()
             if self._fits(list(self._demands.values())):
                 return NodeVerdict(self._node, True, tuple(self._pitfalls()))
-            findings = list(self._alone()) or [self._in_combination()]
+            findings = list(self._alone()) or [*self._later_all(), self._in_combination()]
             return NodeVerdict(self._node, False, (*map(self._broken_pool, self._broken), *findings))
         except TooHardError:
             message = "there are too many ways to combine these requests to try them all"
@@ -150,6 +151,7 @@ class NodeCheck:
 
     def _pitfalls(self) -> Iterator[Finding]:
         """Of a node that the search accepts."""
+        yield from self._later_all()
         for label, ask in self._asks():
             if ask.count is None and (
                 full := [e for e in self._candidates(ask) if e.obstacle is Obstacle.FULL]
@@ -170,6 +172,14 @@ class NodeCheck:
                         f"{pool.driver} has no placeholders here, so the 1.34 scheduler may not see the room",
                         "Set the chart's `placeholders` to auto.",
                     )
+
+    def _later_all(self) -> Iterator[Finding]:
+        if self._minor >= FIRST_MINOR_WITH_LATER_ALL:
+            return
+        for alias, demand in self._demands.items():
+            for ask in (ask for asks in demand.requests for ask in asks[1:] if ask.count is None):
+                message = "before 1.36, the scheduler mishandles All in any alternative but the first"
+                yield Finding(Cause.SCHEDULER_BUG, message, "Give it a `count`.", f"{alias}/{ask.name}")
 
     def _broken_pool(self, pool: Pool) -> Finding:
         fault = f"has {pool.slices_found} of its {pool.slices_expected} ResourceSlices"

@@ -17,6 +17,8 @@ FIRST_MINOR_WITH_DISTINCT_COUNT = 36
 # Before this version, distinctAttribute tells devices apart, not values, and `All` ignores the pod's other
 # requests.
 FIRST_MINOR_WITHOUT_INDEX_BUG = 35
+# Before this version, `All` in a later alternative takes one device, then goes on as the first alternative.
+FIRST_MINOR_WITH_LATER_ALL = 36
 
 _TAKEN_BY_ALL = (None, Obstacle.HELD_WHOLE, Obstacle.TAINTED)
 
@@ -93,21 +95,31 @@ class Search:
             return True
         claim, asks = self._requests[position]
         room = MOST_DEVICES_IN_A_CLAIM - sum(pick.claim == claim for pick in picks)
-        for ask in asks:
-            ways = (
-                self._all(claim, ask, picks, room)
-                if ask.count is None
-                else self._count(claim, ask, picks, room)
-            )
-            if any(self._serve(position + 1, more) for more in ways):
-                return True
-        return False
+        return any(
+            self._serve(position + 1, more)
+            for ask in asks
+            for more in self._ways(claim, ask, asks[0], picks, room)
+        )
 
-    def _all(self, claim: int, ask: Ask, picks: _Picks, room: int) -> Iterator[_Picks]:
-        candidates = taken_by_all(self._candidates(ask))
-        if not 0 < len(candidates) <= room:
+    def _ways(self, claim: int, ask: Ask, first: Ask, picks: _Picks, room: int) -> Iterator[_Picks]:
+        """`first` is the request's first alternative."""
+        if ask.count is not None:
+            yield from self._count(claim, ask, picks, ask.count, room)
             return
-        for candidate in candidates:
+        devices = taken_by_all(self._candidates(ask))
+        if not 0 < len(devices) <= room:
+            return
+        if ask is first or self._minor >= FIRST_MINOR_WITH_LATER_ALL:
+            yield from self._take(claim, ask, picks, devices)
+            return
+        for started in self._take(claim, ask, picks, devices[:1]):
+            if first.count is not None:
+                yield from self._count(claim, first, started, first.count - 1, room - 1)
+            elif devices := taken_by_all(self._candidates(first)):
+                yield from self._take(claim, first, started, devices[1:])
+
+    def _take(self, claim: int, ask: Ask, picks: _Picks, devices: Sequence[Candidate]) -> Iterator[_Picks]:
+        for candidate in devices:
             pick = _Pick(claim, ask, candidate)
             if candidate.obstacle or not self._has_room(pick, picks):
                 return
@@ -116,8 +128,8 @@ class Search:
             picks += (pick,)
         yield picks
 
-    def _count(self, claim: int, ask: Ask, picks: _Picks, room: int) -> Iterator[_Picks]:
-        candidates, count = self._candidates(ask), ask.count or 0
+    def _count(self, claim: int, ask: Ask, picks: _Picks, count: int, room: int) -> Iterator[_Picks]:
+        candidates = self._candidates(ask)
         if count > room:
             return
         if room_for(ask, candidates, self._minor) >= count:

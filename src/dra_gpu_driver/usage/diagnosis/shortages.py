@@ -87,19 +87,20 @@ class Shortage:
                 yield self._finding(Cause.UNAVAILABLE, f"{_names(offers)}: {meaning}", fix)
 
     def _obstacles(self, candidates: Sequence[Candidate]) -> Iterator[Finding]:
-        groups: dict[tuple[Obstacle, str], list[Candidate]] = defaultdict(list)
-        for each in candidates:
-            if each.obstacle:
-                groups[each.obstacle, each.subject].append(each)
-        explain = {
-            Obstacle.NO_SUCH_CAPACITY: self._no_such_capacity,
-            Obstacle.TOO_SMALL: self._too_small,
-            Obstacle.FULL: self._full,
-            Obstacle.HELD_WHOLE: self._held_whole,
-            Obstacle.TAINTED: self._tainted,
-        }
-        findings = (explain[obstacle](subject, group) for (obstacle, subject), group in groups.items())
-        yield from sorted(findings, key=lambda finding: (finding.shortfall, finding.cause))
+        if full := [each for each in candidates if each.obstacle is Obstacle.FULL]:
+            best = min(full, key=lambda each: max(_shortfalls(each).values()))
+            yield from (self._full(name, part, best, len(full)) for name, part in _shortfalls(best).items())
+        for obstacle, explain in (
+            (Obstacle.HELD_WHOLE, self._held_whole),
+            (Obstacle.TAINTED, self._tainted),
+            (Obstacle.TOO_SMALL, self._too_small),
+            (Obstacle.NO_SUCH_CAPACITY, self._no_such_capacity),
+        ):
+            groups: dict[str, list[Candidate]] = defaultdict(list)
+            for each in candidates:
+                if each.obstacle is obstacle:
+                    groups[each.subject].append(each)
+            yield from (explain(subject, group) for subject, group in groups.items())
 
     def _no_such_capacity(self, name: str, group: Sequence[Candidate]) -> Finding:
         known = ", ".join(group[0].offer.capacity) or "none"
@@ -111,27 +112,28 @@ class Shortage:
         asked, most = capacity_amount(name, self.ask.capacity[name]), capacity_amount(name, largest)
         return self._finding(
             _CAPACITY_CAUSES.get(name, Cause.CAPACITY),
-            f"needs {asked} on one device; the largest gives {most} even when idle",
+            f"needs {asked}; {_names(group)} can give at most {most}, even when idle",
             f"Ask for at most {most}, or spread the work over several devices with `count`.",
         )
 
-    def _full(self, name: str, group: Sequence[Candidate]) -> Finding:
-        best = min(group, key=lambda each: each.charges[name] - each.room[name])
-        needed, free, whole = best.charges[name], max(best.room[name], 0), best.offer.capacity[name].value
-        by_default = "" if name in self.ask.capacity else " by default"
-        fixes = [f"ask for at most {capacity_amount(name, free)}"] if free else []
-        fixes += ["wait for a holder to end"]
-        fixes += ["raise the chart's `slots`"] if name == SLOTS and best.offer.driver == DRIVER_NAME else []
-        fix = ", or ".join(fixes)
+    def _full(self, name: str, shortfall: float, best: Candidate, rivals: int) -> Finding:
+        free = max(best.room[name], 0)
+        needs = capacity_amount(name, best.charges[name]) + (
+            "" if name in self.ask.capacity else " by default"
+        )
+        device = f"the nearest of {rivals} devices, {_names([best])}," if rivals > 1 else _names([best])
+        fix = "Wait for a holder to end"
+        if free:
+            fix += f", or ask for at most {capacity_amount(name, free)}"
+        if name == SLOTS and best.offer.driver == DRIVER_NAME:
+            fix += ", or raise the chart's `slots`"
         return self._finding(
             _CAPACITY_CAUSES.get(name, Cause.CAPACITY),
-            f"needs {capacity_amount(name, needed)}{by_default}; "
-            f"{f'the best of {len(group)} devices, ' if len(group) > 1 else ''}"
-            f"{_names([best])}{',' if len(group) > 1 else ''} "
-            f"has {capacity_amount(name, free)} free of {capacity_amount(name, whole)}",
-            f"{fix[0].upper()}{fix[1:]}.",
+            f"needs {needs}; {device} has {capacity_amount(name, free)} free "
+            f"of {capacity_amount(name, best.offer.capacity[name].value)}",
+            f"{fix}.",
             self.holdings.holders([best.offer], name),
-            float(1 - free / needed) if needed > 0 else 1,
+            shortfall,
         )
 
     def _held_whole(self, _: str, group: Sequence[Candidate]) -> Finding:
@@ -149,6 +151,16 @@ class Shortage:
 
 _ADMIN_FIX = "Ask for nothing, which fits on a full GPU: capacity.requests {memory: 0, slots: 0}."
 _MIG_FIX = "To use its instances, ask for the class mig.dra.internal."
+
+
+def _shortfalls(candidate: Candidate) -> dict[str, float]:
+    """For each capacity that lacks room, the part of the charge that is missing."""
+    room = candidate.room
+    return {
+        name: float(1 - room[name] / amount) if amount > 0 else 1
+        for name, amount in candidate.charges.items()
+        if amount > room[name]
+    }
 
 
 def _names(candidates: Sequence[Candidate]) -> str:

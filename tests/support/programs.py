@@ -1,0 +1,61 @@
+"""Prometheus and Chromium: the machine's own, or Debian's packages unpacked into the user's cache."""
+
+import fcntl
+import os
+import platform
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from dra_gpu_driver.lab.places import cache_dir
+from dra_gpu_driver.lab.tools import debian_mirror, unpack_debian_packages
+
+
+def prometheus():
+    """The directory with `prometheus` and `promtool`."""
+    if (found := shutil.which("prometheus")) and Path(found).with_name("promtool").exists():
+        return Path(found).parent
+    packages = ["prometheus"] if _release() == "bookworm" else ["prometheus", "promtool"]
+    return _unpacked(*packages) / "usr/bin"
+
+
+def chromium():
+    """The program, and the environment to run it in."""
+    if found := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome"):
+        return found, dict(os.environ)
+    root = _unpacked("chromium", "fonts-inter")
+    fonts = root / "fonts.conf"
+    fonts.write_text(
+        f"<fontconfig><dir>{root}/usr/share/fonts</dir><dir>/usr/share/fonts</dir>"
+        f"<cachedir>{root}/font-cache</cachedir></fontconfig>"
+    )
+    libraries = sorted({str(path.parent) for path in root.rglob("lib*.so*")})
+    environment = {"LD_LIBRARY_PATH": ":".join(libraries), "FONTCONFIG_FILE": str(fonts)}
+    return str(root / "usr/lib/chromium/chromium"), os.environ | environment
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _release():
+    return platform.freedesktop_os_release().get("VERSION_CODENAME")
+
+
+def _unpacked(*packages):
+    root = cache_dir() / f"{packages[0]}-{_release()}"
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not root.exists():
+            mirror = debian_mirror()
+            assert mirror, (
+                f"Install {packages[0]} and put it on the PATH. Only on Debian do the tests fetch it."
+            )
+            with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+                files = Path(scratch, "files")
+                unpack_debian_packages(mirror, _release(), packages, files, Path(scratch), with_needs=True)
+                files.rename(root)
+    return root

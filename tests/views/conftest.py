@@ -1,0 +1,87 @@
+"""One lab with the chart's dashboard, and one scene in it that the tests only look at."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
+
+from support import programs
+from support.scene import play_scene
+
+# The lab's image is made of links into the node's files.
+DASHBOARD_VALUES = (
+    "dashboard.enabled=true",
+    "dashboard.extraArgs={--sample-seconds=1}",
+    "dashboard.extraVolumes[0].name=host,dashboard.extraVolumes[0].hostPath.path=/",
+    "dashboard.extraVolumeMounts[0].name=host,dashboard.extraVolumeMounts[0].mountPath=/host",
+)
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with temporary_lab(LabSpec("a10,t4", values=("slots=10", *DASHBOARD_VALUES), dashboard=True)) as cluster:
+        play_scene(cluster)
+        yield cluster
+        assert "Traceback" not in (cluster.directory.logs / "dashboard.log").read_text()
+
+
+@pytest.fixture(scope="session")
+def open_url(lab):
+    """Of the dashboard that `lab up` offers, which asks for no token."""
+    return lab.directory.dashboard_file.read_text()
+
+
+@contextmanager
+def forwarded(lab, target):
+    command = ["kubectl", "port-forward", "--namespace=kube-system", "--address=127.0.0.1", target, ":http"]
+    log = lab.directory.root / f"{target.partition('/')[0]}-forward.log"
+    with log.open("w") as output, subprocess.Popen(command, env=lab.environment(), stdout=output) as process:
+        try:
+            yield (
+                "http://"
+                + wait_for("the forward", lambda: re.search(r"127[.0-9:]+", log.read_text()))[0]
+                + "/"
+            )
+        finally:
+            process.kill()
+            log.unlink()
+
+
+@pytest.fixture(scope="session")
+def guarded_url(lab):
+    """Of the chart's dashboard."""
+    with forwarded(lab, "service/dra-gpu-driver-dashboard") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def plugin_url(lab):
+    with forwarded(lab, "daemonset/dra-gpu-driver-plugin") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def browser():
+    program, environment = programs.chromium()
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, env=environment)
+
+
+@pytest.fixture
+def page(browser):
+    """At the end, it must have loaded nothing from elsewhere, and have had no script or policy error."""
+    urls, faults = [], []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: faults.append(message.text))
+        yield page
+    assert {url.split(":")[1] for url in urls} == {"//127.0.0.1"}
+    assert [fault for fault in faults if "Failed to load resource" not in str(fault)] == []
