@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -36,33 +35,18 @@ def open_url(lab):
     return lab.directory.dashboard_file.read_text()
 
 
-@contextmanager
-def forwarded(lab, target):
-    command = ["kubectl", "port-forward", "--namespace=kube-system", "--address=127.0.0.1", target, ":http"]
-    log = lab.directory.root / f"{target.partition('/')[0]}-forward.log"
+@pytest.fixture(scope="session")
+def guarded_url(lab, tmp_path_factory):
+    """Of the chart's dashboard."""
+    target = ["--namespace=kube-system", "service/dra-gpu-driver-dashboard", ":http"]
+    command = ["kubectl", "port-forward", "--address=127.0.0.1", *target]
+    log = tmp_path_factory.mktemp("forward") / "log"
     with log.open("w") as output, subprocess.Popen(command, env=lab.environment(), stdout=output) as process:
         try:
-            yield (
-                "http://"
-                + wait_for("the forward", lambda: re.search(r"127[.0-9:]+", log.read_text()))[0]
-                + "/"
-            )
+            address = wait_for("the forward", lambda: re.search(r"127[.0-9:]+", log.read_text()))[0]
+            yield f"http://{address}/"
         finally:
             process.kill()
-            log.unlink()
-
-
-@pytest.fixture(scope="session")
-def guarded_url(lab):
-    """Of the chart's dashboard."""
-    with forwarded(lab, "service/dra-gpu-driver-dashboard") as url:
-        yield url
-
-
-@pytest.fixture(scope="session")
-def plugin_url(lab):
-    with forwarded(lab, "daemonset/dra-gpu-driver-plugin") as url:
-        yield url
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from support import programs
 from support.examples import REPOSITORY
 from support.manifests import MIB, request, workload
 from support.scene import APP_USE_MIB, HOSTILE, ON_T4, fetch, own_dashboard, running, token
-from support.space import Space
+from support.space import Space, plugin_pod
 
 CHART = REPOSITORY / "deploy/chart"
 ALERTS = CHART / "files/alerts.yaml"
@@ -48,17 +48,31 @@ SYMPTOMS = {
 }
 
 
+def scrape_job(name, url, bearer):
+    targets = [{"targets": [urlsplit(url).netloc], "labels": {"cluster": "lab"}}]
+    return {
+        "job_name": name,
+        "honor_labels": True,
+        "authorization": {"credentials": bearer},
+        "static_configs": targets,
+    }
+
+
 @pytest.fixture(scope="module")
-def prometheus(lab, guarded_url, plugin_url, tmp_path_factory):
+def prometheus(lab, guarded_url, tmp_path_factory):
     directory, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{programs.free_port()}"
+    kubeconfig = json.loads(lab.directory.kubeconfig.read_text())
+    plugin = {
+        "scheme": "https",
+        "tls_config": {"ca_file": str(lab.directory.node_files / "ca.crt")},
+        "metrics_path": f"/api/v1/namespaces/kube-system/pods/{plugin_pod(lab)['metadata']['name']}:8080/proxy/metrics",
+    }
     jobs = [
-        {
-            "job_name": name,
-            "honor_labels": True,
-            "authorization": {"credentials": token(lab, "viewer")},
-            "static_configs": [{"targets": [urlsplit(url).netloc], "labels": {"cluster": "lab"}}],
-        }
-        for name, url in (("dashboard", guarded_url), ("plugin", plugin_url))
+        scrape_job("dashboard", guarded_url, token(lab, "viewer")),
+        scrape_job(
+            "plugin", kubeconfig["clusters"][0]["cluster"]["server"], kubeconfig["users"][0]["user"]["token"]
+        )
+        | plugin,
     ]
     periods = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     (directory / "config").write_text(
@@ -73,7 +87,7 @@ def prometheus(lab, guarded_url, plugin_url, tmp_path_factory):
                 raise DriverError(str([each["lastError"] for each in api(url, "targets")["activeTargets"]]))
             return True
 
-        wait_for("scrapes", has_scraped, 15)
+        wait_for("scrapes", has_scraped)
         wait_for("live use", lambda: query(url, "dra_gpu_pod_memory_used_bytes > 0"))
         yield url
 
