@@ -31,8 +31,9 @@ from support.manifests import (
     result,
 )
 
-CLUSTERS = 300
 FIRST_SEED = int(os.environ.get("FIRST_SEED", 0))
+# The last two have a selector that fails only on a taken device, and All as a later alternative.
+SEEDS = sorted({*range(FIRST_SEED, FIRST_SEED + 300), 729, 1333})
 MIG_CLASS = "mig.dra.internal"
 SELECTORS = [
     f'{attribute("productName")} == "NVIDIA A10"',
@@ -154,7 +155,7 @@ def test_the_verdicts_are_the_schedulers(api):
     namespace = api.get("/api/v1/namespaces/default")
     namespace["metadata"]["labels"]["resource.kubernetes.io/admin-access"] = "true"
     api.replace("/api/v1/namespaces/default", namespace)
-    cases = [random_case(seed) for seed in range(FIRST_SEED, FIRST_SEED + CLUSTERS)]
+    cases = [random_case(seed) for seed in SEEDS]
     classes = [clusters.GPU_CLASS, device_class(MIG_CLASS, f'{attribute("type")} == "mig"')]
     with ThreadPoolExecutor(4) as threads:
         list(
@@ -175,7 +176,7 @@ def test_the_verdicts_are_the_schedulers(api):
 
     pods = [parse_pod(create(api, manifest)) for _, manifest in cases]
     ours = {each.name: diagnose(each, before, offer_selector()) for each in pods}
-    placed = wait_for("the scheduler's verdicts", lambda: placements(api, CLUSTERS + 1), 400)
+    placed = wait_for("the scheduler's verdicts", lambda: placements(api, len(SEEDS) + 1), 400)
 
     fitting = {name: [node.node for node in each.nodes if node.fits] for name, each in ours.items()}
     wrong = {
@@ -184,7 +185,7 @@ def test_the_verdicts_are_the_schedulers(api):
         if (placed[name] not in nodes if placed[name] else ours[name].verdict != "blocked")
     }
     assert wrong == {}
-    assert min(Counter(each.verdict for each in ours.values()).values()) > CLUSTERS / 5
+    assert min(Counter(each.verdict for each in ours.values()).values()) > len(SEEDS) / 5
     findings = (
         finding for each in ours.values() for place in (each, *each.nodes) for finding in place.findings
     )

@@ -62,6 +62,8 @@ def assess(
         for selector in selectors:
             outcome = select(selector, offer)
             if isinstance(outcome, str):
+                if ask.count and not ask.admin_access and offer.key in holdings.held_whole:
+                    return Candidate(offer, Obstacle.HELD_WHOLE)  # the scheduler never gets to the selector
                 return Candidate(offer, Obstacle.SELECTOR_FAILS, selector, error=outcome)
             if not outcome:
                 return Candidate(offer, obstacle, selector)

@@ -10,7 +10,6 @@ from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Selec
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, NodeVerdict, SchedulingError
 from dra_gpu_driver.usage.diagnosis.holdings import Holdings
 from dra_gpu_driver.usage.diagnosis.search import (
-    FIRST_MINOR_WITH_LATER_ALL,
     FIRST_MINOR_WITHOUT_INDEX_BUG,
     MOST_DEVICES_IN_A_CLAIM,
     AllBreaksConstraintError,
@@ -18,6 +17,7 @@ from dra_gpu_driver.usage.diagnosis.search import (
     Search,
     SelectorFailedError,
     TooHardError,
+    mishandled_alls,
     taken_by_all,
 )
 from dra_gpu_driver.usage.diagnosis.shortages import Shortage
@@ -174,10 +174,8 @@ class NodeCheck:
                     )
 
     def _later_all(self) -> Iterator[Finding]:
-        if self._minor >= FIRST_MINOR_WITH_LATER_ALL:
-            return
         for alias, demand in self._demands.items():
-            for ask in (ask for asks in demand.requests for ask in asks[1:] if ask.count is None):
+            for ask in mishandled_alls(demand, self._minor):
                 message = "before 1.36, the scheduler mishandles All in any alternative but the first"
                 yield Finding(Cause.SCHEDULER_BUG, message, "Give it a `count`.", f"{alias}/{ask.name}")
 

@@ -18,7 +18,7 @@ FIRST_MINOR_WITH_DISTINCT_COUNT = 36
 # requests.
 FIRST_MINOR_WITHOUT_INDEX_BUG = 35
 # Before this version, `All` in a later alternative takes one device, then goes on as the first alternative.
-FIRST_MINOR_WITH_LATER_ALL = 36
+_FIRST_MINOR_WITH_LATER_ALL = 36
 
 _TAKEN_BY_ALL = (None, Obstacle.HELD_WHOLE, Obstacle.TAINTED)
 
@@ -63,6 +63,11 @@ def taken_by_all(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [candidate for candidate in candidates if candidate.obstacle in _TAKEN_BY_ALL]
 
 
+def mishandled_alls(demand: Demand, minor_version: int) -> list[Ask]:
+    later = (ask for asks in demand.requests for ask in asks[1:] if ask.count is None)
+    return list(later) if minor_version < _FIRST_MINOR_WITH_LATER_ALL else []
+
+
 def room_for(ask: Ask, candidates: Sequence[Candidate], minor_version: int) -> int:
     """How many of the request's devices the node could give, were it the pod's only request."""
     most = (ask.count or 1) if minor_version < FIRST_MINOR_WITH_DISTINCT_COUNT else 1
@@ -82,6 +87,7 @@ class Search:
         self._candidates = candidates
         self._minor = minor_version
         self._budget = budget
+        self._order_matters = any(mishandled_alls(demand, minor_version) for demand in demands)
 
     def succeeds(self) -> bool:
         try:
@@ -109,7 +115,7 @@ class Search:
         devices = taken_by_all(self._candidates(ask))
         if not 0 < len(devices) <= room:
             return
-        if ask is first or self._minor >= FIRST_MINOR_WITH_LATER_ALL:
+        if ask is first or self._minor >= _FIRST_MINOR_WITH_LATER_ALL:
             yield from self._take(claim, ask, picks, devices)
             return
         for started in self._take(claim, ask, picks, devices[:1]):
@@ -134,8 +140,14 @@ class Search:
             return
         if room_for(ask, candidates, self._minor) >= count:
             yield from self._choose(claim, ask, picks, count, 0)
-        elif failed := next((each for each in candidates if each.error), None):
-            raise SelectorFailedError(claim, ask, failed)
+            return
+        for candidate in candidates:
+            self._check_selector(_Pick(claim, ask, candidate), picks)
+
+    def _check_selector(self, pick: _Pick, picks: _Picks) -> None:
+        """The scheduler does not evaluate it on a device that is taken."""
+        if pick.candidate.error and self._has_room(pick, picks):
+            raise SelectorFailedError(*pick)
 
     def _choose(self, claim: int, ask: Ask, picks: _Picks, count: int, start: int) -> Iterator[_Picks]:
         if not count:
@@ -143,9 +155,8 @@ class Search:
             return
         tried: set[object] = set()
         for index, candidate in enumerate(self._candidates(ask)[start:], start):
-            if candidate.error:
-                raise SelectorFailedError(claim, ask, candidate)
             pick = _Pick(claim, ask, candidate)
+            self._check_selector(pick, picks)
             if candidate.obstacle or not self._has_room(pick, picks) or self._broken_constraint(pick, picks):
                 continue
             if tried and self._likeness(index, candidate, picks) in tried:
@@ -163,7 +174,7 @@ class Search:
     def _likeness(self, index: int, candidate: Candidate, picks: _Picks) -> object:
         """Equal for devices that can stand in for each other, so that only one of them is tried."""
         offer = candidate.offer
-        if any(pick.candidate.offer is offer for pick in picks):
+        if self._order_matters or any(pick.candidate.offer is offer for pick in picks):
             return index
         self._budget.spend(len(self._requests))
         views = (self._candidates(ask)[index] for _, asks in self._requests for ask in asks)
