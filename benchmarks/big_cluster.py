@@ -14,6 +14,8 @@ from support.manifests import MIB, attribute, claim, container, pod, request
 
 GPUS_PER_NODE, PODS_PER_NODE, NODES_PER_NAMESPACE = 8, 20, 5
 SHARE_MIB = 7000
+# The second must be evaluated anew for each GPU.
+SELECTORS = {"model": f'{attribute("productName")}.contains("A10")', "uuid": f'{attribute("uuid")} != "none"'}
 # Managed fields, environment and the like make a real pod about this large.
 BALLAST = {f"example.com/note-{number}": "x" * 100 for number in range(40)}
 
@@ -45,11 +47,9 @@ def plugin(node):
     return clusters.in_namespace("kube-system", manifest)
 
 
-def waiting_pods():
-    """Neither fits anywhere, so every node is explained. The second one's selector differs on each GPU."""
-    by_model = request(memory="20Gi", where=f'{attribute("productName")}.contains("A10")')
-    by_uuid = request(memory="20Gi", where=f'{attribute("uuid")} != "none"')
-    return claim("waits", by_model), pod("waits"), claim("picky", by_uuid), pod("picky")
+def waiting_pod(name, selector):
+    """It fits nowhere, so every node is explained."""
+    return claim(name, request(memory="20Gi", where=selector)), pod(name)
 
 
 class BigCluster:
@@ -58,7 +58,7 @@ class BigCluster:
         self._lists = defaultdict(list)
         self._watchers = defaultdict(list)
         self._tenants = defaultdict(list)
-        self._add(clusters.GPU_CLASS, *waiting_pods())
+        self._add(clusters.GPU_CLASS, *waiting_pod("waits", SELECTORS["model"]))
         for number in range(nodes):
             node = node_name(number)
             self._add(*clusters.gpu_node(node, *[clusters.A10_MIB] * GPUS_PER_NODE), *plugin(node))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import aiohttp
@@ -15,7 +16,7 @@ from aiohttp import web
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from big_cluster import BigCluster, node_name, tenant
+from big_cluster import SELECTORS, BigCluster, node_name, tenant, waiting_pod
 
 from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.cli.options import output_option
@@ -40,8 +41,7 @@ PAGES = {
     "A workload": "workloads/team-0/pod-0-0",
     "A namespace": "namespaces/team-1",
     "Search": "search?q=node-0007",
-    "A waiting pod, with its diagnosis": "workloads/default/waits",
-    "The same, with a selector on `uuid`": "workloads/default/picky",
+    "A waiting pod": "workloads/default/waits",
     "Scrape": "metrics",
 }
 
@@ -67,14 +67,19 @@ async def seconds_until(client, path, text, pause):
 
 
 async def time_pages(client, cluster, rounds):
-    times = {name: [] for name in (*PAGES, "A new pod is on an open page")}
+    times = defaultdict(list)
     for number in range(rounds):
+        for kind, selector in SELECTORS.items():
+            cluster.announce("ADDED", *waiting_pod(f"{kind}-{number}", selector))
         for name, path in PAGES.items():
             started = time.perf_counter()
             async with client.get(path, auto_decompress=False, raise_for_status=True) as response:
                 await response.read()
             times[name].append(time.perf_counter() - started)
             await asyncio.sleep(0.1)
+        for kind in SELECTORS:
+            explained = await seconds_until(client, f"workloads/default/{kind}-{number}", b"fits on 0", 0)
+            times[f"`why`, with a selector on the {kind}"].append(explained)
         cluster.announce("ADDED", *tenant(f"new-{number}", node_name(3), 6))
         seen = await seconds_until(client, f"nodes/{node_name(3)}", b"new-%d<" % number, POLL_SECONDS)
         times["A new pod is on an open page"].append(seen)

@@ -1,7 +1,11 @@
 """What `why` says for each cause. Whether its verdicts are the scheduler's is tested in tests/views."""
 
+import threading
+
 import pytest
 
+from dra_gpu_driver.dashboard.diagnoses import Diagnoses
+from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cluster.pools import parse_slice, parse_taint_rule
 from dra_gpu_driver.selectors.offers import offer_selector
 from dra_gpu_driver.usage.diagnosis.diagnose import diagnose
@@ -285,3 +289,17 @@ def test_a_remembered_outcome_is_not_given_to_a_different_device(expression, out
     offers = parse_slice(resource_slice("n", gpu_devices("n", 1024, 2048, placeholders=False))).offers
 
     assert [select(expression, offer) for offer in offers] == outcomes
+
+
+def test_a_page_gets_the_previous_diagnosis_until_the_new_one_is_ready(monkeypatch):
+    idle, busy = (snapshot_of(*NODE, *held, *workload("p", request())) for held in ((), BUSY))
+    diagnoses, waiting, go_on = Diagnoses(), idle.pods["default", "p"], threading.Event()
+    assert wait_for("a diagnosis", lambda: diagnoses.get("all", waiting, idle)).verdict == "fits"
+    monkeypatch.setattr(
+        "dra_gpu_driver.dashboard.diagnoses.diagnose", lambda *given: go_on.wait(60) and diagnose(*given)
+    )
+
+    assert diagnoses.get("all", waiting, busy).verdict == "fits"
+    assert diagnoses.get("fewer rights", waiting, busy) is None
+    go_on.set()
+    assert wait_for("the new one", lambda: diagnoses.get("all", waiting, busy).verdict == "blocked")

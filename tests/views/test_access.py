@@ -25,7 +25,11 @@ def paths(lab):
 
 
 def all_text(url, paths, bearer):
-    return "".join(fetch(url + path, bearer).data.decode() for path in paths)
+    def with_diagnoses():
+        text = "".join(fetch(url + path, bearer).data.decode() for path in paths)
+        return "Checking the nodes" not in text and text
+
+    return wait_for("the diagnoses", with_diagnoses)
 
 
 @pytest.mark.parametrize("bearer", [None, "not-a-token"])

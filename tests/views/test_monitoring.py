@@ -62,10 +62,11 @@ def scrape_job(name, url, bearer):
 def prometheus(lab, guarded_url, tmp_path_factory):
     directory, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{programs.free_port()}"
     kubeconfig = json.loads(lab.directory.kubeconfig.read_text())
+    pod = plugin_pod(lab)["metadata"]["name"]
     plugin = {
         "scheme": "https",
         "tls_config": {"ca_file": str(lab.directory.node_files / "ca.crt")},
-        "metrics_path": f"/api/v1/namespaces/kube-system/pods/{plugin_pod(lab)['metadata']['name']}:8080/proxy/metrics",
+        "metrics_path": f"/api/v1/namespaces/kube-system/pods/{pod}:8080/proxy/metrics",
     }
     jobs = [
         scrape_job("dashboard", guarded_url, token(lab, "viewer")),

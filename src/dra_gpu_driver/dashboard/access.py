@@ -1,11 +1,11 @@
 """Who a caller is, and the part of the cluster that they may see."""
 
 import time
-from collections import OrderedDict
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from threading import Lock
+from typing import NamedTuple
 
 from dra_gpu_driver.kube import reviews
 from dra_gpu_driver.kube.api import Api
@@ -16,7 +16,14 @@ from dra_gpu_driver.usage.cluster_account import ClusterAccount, account_cluster
 
 # The longest that a revoked token or right goes on working.
 _TRUST_SECONDS = 30
-_MOST_VIEWS_KEPT = 8
+# A view can keep a whole earlier account alive, so it is kept only while a page follows it.
+_VIEW_SECONDS = 5
+
+
+class _View(NamedTuple):
+    origin: weakref.ref[ClusterAccount]
+    account: ClusterAccount
+    made: float
 
 
 class Gatekeeper:
@@ -32,8 +39,7 @@ class Gatekeeper:
         self._may_list = lru_cache(1 << 16)(
             lambda user, kind, namespace, _: reviews.may_list(api, user, self._sources[kind], namespace)
         )
-        self._views: OrderedDict[Rights, tuple[ClusterAccount, ClusterAccount]] = OrderedDict()
-        self._views_lock = Lock()
+        self._views: dict[Rights, _View] = {}
 
     def user(self, token: str) -> User | None:
         return self._user(token, _period())
@@ -45,14 +51,14 @@ class Gatekeeper:
         rights = self._rights(user, account)
         if rights.kinds.issuperset(KINDS):
             return account, rights
-        with self._views_lock:
-            origin, view = self._views.pop(rights, (None, None))
-        if view is None or origin is not account:
-            view = account_cluster(account.snapshot.seen_with(rights), view, account)
-        with self._views_lock:
-            self._views[rights] = account, view
-            if len(self._views) > _MOST_VIEWS_KEPT:
-                self._views.popitem(last=False)
+        earlier = self._views.get(rights)
+        if earlier and earlier.origin() is account:
+            return earlier.account, rights
+        view = account_cluster(account.snapshot.seen_with(rights), earlier and earlier.account, account)
+        now = time.monotonic()
+        # The dictionary is replaced, never changed, so threads need no lock. A lost entry only costs time.
+        recent = {key: each for key, each in self._views.items() if now - each.made < _VIEW_SECONDS}
+        self._views = recent | {rights: _View(weakref.ref(account), view, now)}
         return view, rights
 
     def _rights(self, user: User, account: ClusterAccount) -> Rights:

@@ -8,10 +8,11 @@ from dra_gpu_driver.dashboard import listing as lists
 from dra_gpu_driver.dashboard.charts import Charts
 from dra_gpu_driver.dashboard.listing import Item, Listing, NamespaceAccount, listing, matching
 from dra_gpu_driver.dashboard.series import Subject
-from dra_gpu_driver.selectors.offers import offer_selector
+from dra_gpu_driver.model.cluster.pods import Pod
+from dra_gpu_driver.model.cluster.snapshot import Snapshot
 from dra_gpu_driver.usage.amounts import Totals
 from dra_gpu_driver.usage.cluster_account import ClusterAccount
-from dra_gpu_driver.usage.diagnosis.diagnose import diagnose
+from dra_gpu_driver.usage.diagnosis.findings import Diagnosis
 from dra_gpu_driver.usage.equipment import State
 from dra_gpu_driver.usage.node_account import NodeAccount
 
@@ -33,6 +34,7 @@ class Visit:
     order: str
     page: int
     draw: Callable[[Subject, Totals], Charts]
+    diagnose: Callable[[Pod, Snapshot], Diagnosis | None]
 
     @property
     def sees_hardware(self) -> bool:
@@ -130,7 +132,7 @@ def workload(visit: Visit) -> Content:
     held = visit.account.of_pod(pod)
     return {
         "held": held,
-        "diagnosis": diagnose(pod, snapshot, offer_selector()),
+        "diagnosis": visit.diagnose(pod, snapshot),
         "charts": visit.draw(Subject("pod", name), held.totals) if held.rows else None,
     }
 

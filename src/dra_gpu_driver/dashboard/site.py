@@ -14,6 +14,7 @@ from aiohttp import web
 
 from dra_gpu_driver.dashboard import charts, metrics
 from dra_gpu_driver.dashboard.access import Gatekeeper
+from dra_gpu_driver.dashboard.diagnoses import Diagnoses
 from dra_gpu_driver.dashboard.history import History
 from dra_gpu_driver.dashboard.listing import ORDERS
 from dra_gpu_driver.dashboard.live import LiveCluster
@@ -43,6 +44,7 @@ class Site:
         self._history = history
         self._prometheus = prometheus
         self._gatekeeper = gatekeeper
+        self._diagnoses = Diagnoses()
         self._templates = load_templates()
 
     async def page(self, page: Page, request: web.Request) -> web.Response:
@@ -85,7 +87,7 @@ class Site:
         return self._live.account
 
     def _page(self, page: Page, request: web.Request) -> web.Response:
-        generation, rights = self._live.generation, None
+        generation, rights = (self._live.generation, self._diagnoses.finished), None
         if (account := self._live.account) is None:
             cause = self._live.fault or "This takes a few seconds on a large cluster."
             return self.render(
@@ -104,7 +106,8 @@ class Site:
             history=self._history,
             prometheus=self._prometheus,
         )
-        visit = Visit(account, request.match_info, options["q"], options["sort"], int(options["page"]), draw)
+        choices = options["q"], options["sort"], int(options["page"])
+        visit = Visit(account, request.match_info, *choices, draw, partial(self._diagnoses.get, rights))
 
         def with_options(**changes: object) -> str:
             changed = {name: value for name, value in (options | changes).items() if value != _DEFAULTS[name]}

@@ -31,7 +31,7 @@ def refusal(pod: Pod, snapshot: Snapshot) -> PodWarning | None:
     """The failed prepare that keeps the pod from starting. An event outlives the fault that it tells of."""
     if pod.has_sandbox or not pod.is_waiting:
         return None
-    warnings = snapshot.warnings_by_pod.get(pod.uid, ())
+    warnings = snapshot.warnings_on(pod)
     return next((warning for warning in warnings if warning.reason == FAILED_PREPARE), None)
 
 

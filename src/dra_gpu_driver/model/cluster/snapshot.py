@@ -52,13 +52,16 @@ class Snapshot:
     def pools(self) -> list[Pool]:
         return gather_pools(self.slices.values(), self.taint_rules.values())
 
+    def warnings_on(self, pod: Pod) -> Collection[PodWarning]:
+        """The latest of each reason. An event can name any UID, so its namespace must match too."""
+        return self._warnings_by_pod.get((pod.namespace, pod.uid), {}).values()
+
     @cached_property
-    def warnings_by_pod(self) -> Mapping[str, Collection[PodWarning]]:
-        """By the pod's UID: the latest of each reason."""
-        latest: dict[str, dict[str, PodWarning]] = defaultdict(dict)
+    def _warnings_by_pod(self) -> Mapping[Name, Mapping[str, PodWarning]]:
+        latest: dict[Name, dict[str, PodWarning]] = defaultdict(dict)
         for warning in sorted(self.warnings.values(), key=lambda warning: warning.last_seen):
-            latest[warning.pod_uid][warning.reason] = warning
-        return {uid: by_reason.values() for uid, by_reason in latest.items()}
+            latest[warning.namespace, warning.pod_uid][warning.reason] = warning
+        return latest
 
     def seen_with(self, rights: Rights) -> Self:
         """Every view is made from this, so none can show what was taken out here."""

@@ -33,7 +33,7 @@ def missing_claim(pod: Pod, use: ClaimUse, snapshot: Snapshot) -> Finding:
     if use.claim:
         message = f"there is no ResourceClaim {use.claim} in namespace {pod.namespace}"
         return Finding(Cause.NO_CLAIM, message, "Create it, or correct the name.", use.alias)
-    warnings = snapshot.warnings_by_pod.get(pod.uid, ())
+    warnings = snapshot.warnings_on(pod)
     causes = "".join(f": {each.message}" for each in warnings if each.reason == "FailedResourceClaimCreation")
     message = f"no claim has been made from the template {use.template}{causes}"
     fix = f"Check that namespace {pod.namespace} has that ResourceClaimTemplate, and no full quota."

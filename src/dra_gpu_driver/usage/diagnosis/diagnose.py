@@ -58,6 +58,6 @@ def _container_faults(pod: Pod) -> Iterator[Finding]:
 
 
 def _other_warnings(pod: Pod, snapshot: Snapshot) -> Iterator[Finding]:
-    for warning in snapshot.warnings_by_pod.get(pod.uid, ()):
+    for warning in snapshot.warnings_on(pod):
         if warning.reason not in (FAILED_PREPARE, "FailedResourceClaimCreation"):
             yield Finding(Cause.NOT_DEVICES, f"{warning.reason}: {warning.message}", "See the pod's events.")
