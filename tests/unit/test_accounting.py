@@ -218,6 +218,13 @@ def test_cpu_pools_are_kept_apart_from_gpus_and_from_each_other():
     assert len(account.gpus) == 2
 
 
+def test_exclusive_cores_are_told_by_their_class_where_no_slice_is_seen():
+    held, user = tenant("p", result("fast-numa0", "n", driver=clusters.CPU_DRIVER, cpu=2))
+    held["spec"]["devices"]["requests"][0]["exactly"]["deviceClassName"] = f"exclusive.{clusters.CPU_DRIVER}"
+
+    assert account_cluster(snapshot_of(held, user)).totals.reserved == Amounts(exclusive_cores=2)
+
+
 def test_a_restricted_view_has_nothing_of_other_namespaces():
     use = {"n": {(clusters.gpu_uuid("n", 0), name, name, "gpu"): (MIB, 1) for name in ("mine", "theirs")}}
     tenants = (

@@ -49,8 +49,9 @@ def guarded_url(lab, tmp_path_factory):
             process.kill()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
+    """While it is open, an event loop runs in the main thread, so it must not outlive its module."""
     program, environment = programs.chromium()
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:

@@ -1,12 +1,15 @@
 """The dashboard in a real Chromium."""
 
+import json
 import re
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
 
 from support.manifests import request, workload
-from support.scene import APP_USE_MIB, ON_T4, fetch, own_dashboard
+from support.programs import free_port
+from support.scene import APP_USE_MIB, ON_T4, fetch, own_dashboard, running
 from support.space import Space
 
 
@@ -82,6 +85,28 @@ def test_a_page_says_when_it_is_cut_off(page, lab):
         expect(page.get_by_role("status")).to_have_text("Live")
 
     expect(page.get_by_role("status")).to_have_text("Reconnecting")
+
+
+def test_figures_stay_under_a_warning_while_the_api_server_is_lost(page, lab, tmp_path):
+    server = f"http://127.0.0.1:{(port := free_port())}"
+    kubeconfig = json.loads(lab.directory.kubeconfig.read_text())
+    kubeconfig["clusters"][0]["cluster"] = {"server": server}
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+
+    def way_to_the_api_server():
+        return running(["kubectl", "proxy", f"--port={port}"], f"{server}/version", env=lab.environment())
+
+    with ExitStack() as outage, ExitStack() as dashboard:
+        outage.enter_context(way_to_the_api_server())
+        url = dashboard.enter_context(own_dashboard(lab, f"--kubeconfig={tmp_path}/kubeconfig"))
+        page.goto(f"{url}gpus")
+        outage.close()
+
+        expect(page.locator(".banner")).to_contain_text("may be out of date")
+        expect(row(page, "gpus", "NVIDIA A10")).to_contain_text("3328 MiB")
+        assert b"dra_gpu_cluster_current 0" in fetch(f"{url}metrics").data
+        with way_to_the_api_server():
+            expect(page.locator(".banner")).to_have_count(0)
 
 
 @pytest.mark.parametrize(

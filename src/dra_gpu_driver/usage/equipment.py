@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_gpu_driver.model.cluster.capacity import Amount
-from dra_gpu_driver.model.cluster.claims import Booking
+from dra_gpu_driver.model.cluster.claims import Booking, ClusterClaim
 from dra_gpu_driver.model.cluster.pools import CPU_DRIVER_NAME, DeviceKey, Offer
 from dra_gpu_driver.model.devices import COMPUTE, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
 from dra_gpu_driver.usage.amounts import NOTHING, Amounts
@@ -83,10 +83,14 @@ def list_equipment(offers: Sequence[Offer]) -> Iterator[Equipment]:
         yield Equipment(offer.key, kind, uuid, str(model), state, _capacity(offer, kind), offer)
 
 
-def missing_equipment(key: DeviceKey) -> Equipment:
-    driver, _, name = key
+def missing_equipment(claim: ClusterClaim, booking: Booking) -> Equipment:
+    """What a claim tells of a device that is in no slice, or in none that the viewer may list."""
+    driver, _, name = key = booking.device
     if driver == CPU_DRIVER_NAME:
-        return Equipment(key, DeviceKind.SHARED_CPUS, name, "", State.MISSING, NOTHING, None)
+        asks = (ask for asks in claim.demand.requests for ask in asks if ask.main_request == booking.request)
+        is_exclusive = any(ask.device_class == f"exclusive.{CPU_DRIVER_NAME}" for ask in asks)
+        kind = DeviceKind.EXCLUSIVE_CPUS if is_exclusive else DeviceKind.SHARED_CPUS
+        return Equipment(key, kind, name, "", State.MISSING, NOTHING, None)
     # A GPU's name is its UUID in lower case.
     kind = DeviceKind.MIG if name.startswith("mig-") else DeviceKind.GPU
     return Equipment(key, kind, name[:3].upper() + name[3:], "", State.MISSING, NOTHING, None)

@@ -98,7 +98,7 @@ def _shares(node: str, inputs: NodeInputs, equipment: dict[DeviceKey, Equipment]
             driver, pool, name = key = booking.device
             if driver not in OWN_DRIVERS or pool != node or name.startswith(PLACEHOLDER_PREFIX):
                 continue
-            device = equipment.get(key) or equipment.setdefault(key, missing_equipment(key))
+            device = equipment.get(key) or equipment.setdefault(key, missing_equipment(claim, booking))
             # Two shares of one request on one GPU are measured together, so only the first gets the figure.
             used = unassigned.pop((device.uuid, claim.namespace, claim.name, booking.request), None)
             shares.append(Share(claim, booking, device, device.charge(booking), used and Amounts(*used)))
