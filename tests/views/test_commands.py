@@ -90,6 +90,17 @@ def test_kubectls_flags_choose_the_rows(lab, flags, first_cells):
     assert [line.split()[0] for line in gpu(lab, "--no-headers", *flags).splitlines()] == first_cells
 
 
+def test_the_namespace_is_the_contexts(lab, tmp_path):
+    kubeconfig = json.loads(lab.directory.kubeconfig.read_text())
+    kubeconfig["contexts"][0]["context"]["namespace"] = "team-a"
+    del kubeconfig["current-context"]
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+
+    report = gpu_json(lab, "--by=pod", f"--kubeconfig={tmp_path}/kubeconfig", "--context=lab")
+
+    assert [each["pod"] for each in report["pods"]] == ["waits", "web"]
+
+
 def test_why_names_what_is_short_and_who_holds_it(lab):
     text = gpu(lab, "why", "pod/waits", "-n", "team-a")
 

@@ -15,7 +15,7 @@ import yaml
 from kubernetes.client import ApiClient, Configuration
 from kubernetes.config import (
     ConfigException,
-    list_kube_config_contexts,
+    kube_config,
     load_incluster_config,
     load_kube_config,
 )
@@ -189,8 +189,8 @@ def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
     """As kubectl chooses it. Call this only once an Api has accepted the same arguments."""
     if runs_in_pod(kubeconfig):
         return _POD_NAMESPACE.read_text().strip()
-    contexts, current = list_kube_config_contexts(kubeconfig and str(kubeconfig))
-    chosen = next((each for each in contexts if each["name"] == context), current)
+    files = kube_config.KubeConfigMerger(str(kubeconfig or kube_config.KUBE_CONFIG_DEFAULT_LOCATION))
+    chosen = kube_config.KubeConfigLoader(files.config, context).current_context
     return str(chosen["context"].get("namespace") or "default")
 
 

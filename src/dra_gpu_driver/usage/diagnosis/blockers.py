@@ -67,7 +67,7 @@ def _extended_resource_blockers(pod: Pod, snapshot: Snapshot) -> Iterator[Findin
             continue
         message = f"no node offers {resource}, and no DeviceClass stands for it"
         if resource == GPU_RESOURCE:
-            fix = f"Turn the gate DRAExtendedResource on, {_SET_GATE}, and upgrade the chart. Or use a claim."
+            fix = f"Set the gate DRAExtendedResource {_SET_GATE}, and upgrade the chart. Or use a claim."
             yield Finding(Cause.GATE_OFF, message, fix, resource)
         else:
             yield Finding(Cause.NO_CLASS, message, "Ask for it with a ResourceClaim instead.", resource)
@@ -82,7 +82,7 @@ def gate_findings(causes: Collection[Cause], snapshot: Snapshot) -> Iterator[Fin
         yield Finding(
             Cause.GATE_OFF,
             "GPUs are offered only whole, so each request takes a whole GPU, whatever amounts it named",
-            f"To share GPUs, turn the gate DRAConsumableCapacity on, {_SET_GATE}.",
+            f"To share GPUs, set the gate DRAConsumableCapacity {_SET_GATE}.",
         )
 
 
