@@ -19,7 +19,7 @@ def generate_protocol(root: Path, out: Path) -> None:
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--python_out={out}", f"--pyi_out={out}"]
     sources = sorted((root / "proto").rglob("*.proto"))
     subprocess.run([*protoc, f"-I{root / 'proto'}", *map(str, sources)], check=True)
-    for package in (out, out / "dra"):
+    for package in {out, *(out / source.parent.name for source in sources)}:
         (package / "__init__.py").touch()
 
 
@@ -40,8 +40,8 @@ def compile_simulator(sources: Path, out: Path) -> None:
 
     # -Bsymbolic: like the real driver's, the libraries' inner calls cannot be interposed.
     shared = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "gpus.c", "-ldl", "-lpthread"]
-    cuda = sorted(path.name for path in sources.glob("cuda_*.c"))
-    cc("libnvidia-ml.so.1", "nvml.c", "-Wl,-soname,libnvidia-ml.so.1", *shared)
+    cuda, nvml = (sorted(path.name for path in sources.glob(f"{api}*.c")) for api in ("cuda", "nvml"))
+    cc("libnvidia-ml.so.1", *nvml, "-Wl,-soname,libnvidia-ml.so.1", *shared)
     cc("libcuda.so.1", *cuda, "-Wl,-soname,libcuda.so.1", *shared)
     cc("nvidia-smi", "nvidia_smi.c", str(out / "libnvidia-ml.so.1"), "-Wl,-rpath,$ORIGIN/../lib64")
     cc("gpu-alloc", "gpu_alloc.c", str(out / "libcuda.so.1"))

@@ -20,16 +20,21 @@ def torch_case(mode, allocator=""):
 
 @needs("pynvml")
 def test_discovery_agrees_with_nvidia_smi(gpu):
-    from dra_gpu_driver.hardware.nvml import read_gpus
+    from dra_gpu_driver.hardware.health import Recovery
+    from dra_gpu_driver.hardware.nvml import read_driver, session
+    from dra_gpu_driver.hardware.nvml_health import opened_card
 
-    survey = read_gpus(Path("libnvidia-ml.so.1"), Path("/sys"))
+    with session(Path("libnvidia-ml.so.1")), opened_card(0) as card:
+        (versions, _), (found, recovery), xid = read_driver(), card.read(), card.await_xid(0.1)
 
-    (found,) = (each for each in survey.gpus if each.uuid == gpu.uuid)
-    print(found)
-    assert (survey.driver_version, found.attributes["productName"]) == (
+    print(found, recovery)
+    assert (versions.driver, found.uuid, found.product_name) == (
         gpu.query("driver_version"),
+        gpu.uuid,
         gpu.query("name"),
     )
+    assert xid is None
+    assert recovery is (Recovery.NONE if int(versions.driver.partition(".")[0]) >= 570 else Recovery.UNKNOWN)
     usable_mib = int(gpu.query("memory.total")) - int(gpu.query("memory.reserved"))
     assert found.memory_bytes >> 20 == pytest.approx(usable_mib, abs=2)
 

@@ -59,4 +59,4 @@ def plugin(space):
     with tempfile.TemporaryDirectory(prefix="dra-") as directory:
         created = Plugin(space, Path(directory))
         yield created
-        created.stop()
+        created.close()

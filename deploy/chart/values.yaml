@@ -6,9 +6,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Where the NVIDIA driver is installed on the nodes: / for host packages, /run/nvidia/driver for the
-# GPU Operator, /home/kubernetes/bin/nvidia on GKE.
-driverRoot: /
+# Where the NVIDIA driver is installed on the nodes. Empty for the first that has one of: / (host packages and
+# Talos), /run/nvidia/driver (the GPU Operator), /home/kubernetes/bin/nvidia (GKE).
+driverRoot: ""
 kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
 
@@ -18,6 +18,8 @@ slots: 16
 placeholders: auto
 # kill or report: what happens to a process that gets past its limit and keeps other shares' memory.
 overLimit: kill
+# More XIDs that leave a GPU healthy.
+ignoreXids: []
 logLevel: info
 # For /metrics, /healthz and /readyz.
 httpPort: 8080
@@ -29,6 +31,8 @@ deviceClass:
   # Pods that ask for this resource get whole GPUs, where the gate DRAExtendedResource is on. Empty for none.
   extendedResourceName: nvidia.com/gpu
 
+# How many nodes are upgraded at a time: a number, or a percentage for large clusters.
+maxSurge: 1
 priorityClassName: system-node-critical
 # Everywhere by default: pods cannot end on a node that the plugin was evicted from, and on a node without
 # GPUs it is idle.

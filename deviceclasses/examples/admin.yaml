@@ -1,5 +1,5 @@
-# A monitoring pod on each node, with every GPU, however full. It is charged nothing and limited by nothing.
-# On a node without GPUs it stays Pending: add a nodeSelector if you have such nodes.
+# A monitoring pod on each node, with every GPU, however full or sick. It is charged nothing and limited by
+# nothing. On a node without GPUs it stays Pending: add a nodeSelector if you have such nodes.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -18,7 +18,8 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: gpu.dra.internal
+            # Unlike gpu.dra.internal, this class also has GPUs that are in MIG mode or out of service.
+            deviceClassName: admin.gpu.dra.internal
             allocationMode: All
             adminAccess: true
             # Even admin access must fit, and only nothing fits on a full GPU.
@@ -26,6 +27,8 @@ spec:
               requests:
                 memory: 0
                 slots: 0
+            tolerations:
+              - operator: Exists
 ---
 apiVersion: apps/v1
 kind: DaemonSet

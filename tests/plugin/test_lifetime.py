@@ -23,7 +23,10 @@ def fails(command):
 def test_get_info_answers_either_authority_that_kubelets_send(plugin):
     socket = plugin.start().registration_socket
     expected = PluginInfo(
-        type="DRAPlugin", name=DRIVER, endpoint=str(plugin.dra_socket), supported_versions=["v1.DRAPlugin"]
+        type="DRAPlugin",
+        name=DRIVER,
+        endpoint=str(plugin.dra_socket),
+        supported_versions=["v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"],
     )
 
     for authority in ("localhost", quote(str(socket), safe="")):
@@ -34,7 +37,7 @@ def test_get_info_answers_either_authority_that_kubelets_send(plugin):
 def test_publishing_waits_for_the_kubelets_registration(lab):
     log = lab.kubectl("logs", "--tail=-1", *PLUGIN)
 
-    assert log.index("registered with the kubelet") < log.index("published 4 GPUs")
+    assert log.index("registered with the kubelet") < log.index("published 4 devices")
 
 
 def test_it_publishes_without_a_kubelet_but_is_not_ready(plugin):
@@ -69,13 +72,6 @@ def test_a_deleted_socket_fails_liveness(plugin):
     assert plugin.page("/healthz") == (503, f"{plugin.registration_socket} is gone\n")
 
 
-def test_a_second_plugin_is_refused_and_the_first_goes_on(plugin):
-    plugin.start()
-
-    assert "another plugin is using" in fails(plugin.command())
-    assert plugin.page("/healthz")[0] == 200
-
-
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
@@ -89,16 +85,3 @@ def test_a_start_that_cannot_work_names_the_fix(plugin, flag, cause):
 
     assert cause in fails(plugin.command(flag.format(directory=plugin.directory, taken=taken)))
     assert not plugin.registration_socket.exists()
-
-
-@pytest.mark.parametrize("change", ["reinstalled", "library removed"])
-def test_it_ends_when_the_nvidia_driver_changes_so_that_a_restart_can_load_the_new_one(plugin, change):
-    plugin.start_and_publish()
-
-    if change == "reinstalled":
-        plugin.install("a10x2")
-    else:
-        next(plugin.driver_root.glob("usr/lib64/libcuda.so.5*")).unlink()
-
-    assert plugin.process.wait(30) == 1
-    assert "the NVIDIA driver has changed" in plugin.log()

@@ -2,9 +2,9 @@
 
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from os import mkfifo
 
 import grpc
 import pytest
@@ -19,12 +19,17 @@ def cdi_ids(reply):
     return [cdi_id for device in reply.devices for cdi_id in device.cdi_device_ids]
 
 
-def block_reads_of_its_record(plugin, claim):
-    """Its prepare then waits until the returned pipe is written to."""
-    record = plugin.claims_dir / claim.uid / "record.json"
-    record.parent.mkdir(parents=True)
-    mkfifo(record)
-    return record
+def hold_reads_of(proxy, *claims):
+    """For each, an Event that tells that its prepare is under way; and one that lets them all go on."""
+    arrived, go_on = {claim.name: threading.Event() for claim in claims}, threading.Event()
+
+    def gate(path):
+        if event := arrived.get(path.rpartition("/")[2]):
+            event.set()
+            go_on.wait(60)
+
+    proxy.gate = gate
+    return list(arrived.values()), go_on
 
 
 def test_each_result_gets_a_device_whose_id_the_spec_defines(plugin):
@@ -63,7 +68,7 @@ def test_bad_claims_fail_alone_and_leave_no_file(plugin):
     bad = {
         "has no such working GPU": plugin.claim("unknown", plugin.share(), result("gpu-9", plugin.node)),
         "of pool elsewhere": plugin.claim("pool", plugin.share() | {"pool": "elsewhere"}),
-        "which is not a GPU": plugin.claim("placeholder", result("placeholder-3", plugin.node)),
+        "which is not real": plugin.claim("placeholder", result("placeholder-3", plugin.node)),
         "is not allocated": plugin.claim("unallocated"),
         "Remove it from the DeviceClass": plugin.claim("config", plugin.share(), config=config),
         "A share needs some memory": plugin.claim("zero", plugin.share(memory="0")),
@@ -107,28 +112,28 @@ def test_simultaneous_and_repeated_prepares_give_one_answer_and_rewrite_nothing(
 
 def test_the_claims_of_one_call_run_in_parallel_and_hold_up_no_other_call(plugin):
     first, second, third = (plugin.claim(name, plugin.share()) for name in "abc")
+    arrivals, go_on = hold_reads_of(plugin.use_proxy(), first, second)
     plugin.start()
-    pipes = [block_reads_of_its_record(plugin, claim) for claim in (first, second)]
 
     with ThreadPoolExecutor() as threads:
         stuck = threads.submit(plugin.prepare, first, second)
-        pipes[1].write_text("")  # returns only if the second is worked on while the first still waits
+        assert all(arrival.wait(5) for arrival in arrivals)
         assert plugin.prepare(third)[third.uid].devices
         assert not stuck.done()
-        pipes[0].write_text("")
+        go_on.set()
 
     assert [len(reply.devices) for reply in stuck.result().values()] == [1, 1]
 
 
 def test_a_prepare_that_the_kubelet_gave_up_on_cannot_undo_an_unprepare(plugin):
     claim = plugin.claim("c", plugin.share())
+    _, go_on = hold_reads_of(plugin.use_proxy(), claim)
     plugin.start()
-    pipe = block_reads_of_its_record(plugin, claim)
     for _ in range(3):
         with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
             plugin.prepare(claim, timeout=1)
 
-    pipe.write_text("")
+    go_on.set()
 
     assert plugin.unprepare(claim) == {claim.uid: ""}
     assert plugin.stop() == 0

@@ -2,12 +2,10 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
 from dra_gpu_driver.lab.commands import wait_for
-from dra_gpu_driver.lab.simulator.driver_root import State
 
 from support.manifests import DRIVER, RESOURCE_V1
 from support.space import published_gpus
@@ -50,6 +48,7 @@ def test_a_gpu_is_published_with_its_attributes_and_capacities(plugin):
             "cudaComputeCapability": {"version": "7.5.0"},
             "driverVersion": {"version": "580.95.5"},
             "cudaDriverVersion": {"version": "13.0.0"},
+            "nvlinkGroup": {"string": "0000:19:00.0"},
             "resource.kubernetes.io/pciBusID": {"string": "0000:19:00.0"},
             "resource.kubernetes.io/pcieRoot": {"string": "pci0000:18"},
             "resource.kubernetes.io/numaNode": {"int": 0},
@@ -120,20 +119,21 @@ def test_the_placeholders_flag(plugin, mode, count):
     assert types == ["placeholder"] * count + ["gpu"] * 2
 
 
-def test_lost_and_mig_gpus_are_left_out_and_the_others_keep_their_names(plugin):
+def test_a_gpu_that_was_lost_before_it_was_ever_read_is_left_out_and_the_others_keep_their_names(plugin):
     plugin.install("a100x4")
-    states = (State.HEALTHY, State.LOST, State.IN_MIG_MODE, State.HEALTHY)
-    plugin.install([replace(gpu, state=state) for gpu, state in zip(plugin.gpus, states, strict=True)])
+    plugin.board(1).lose()
 
     plugin.start_and_publish()
 
-    assert gpu_names(plugin) == [plugin.gpus[minor].uuid.lower() for minor in (0, 3)]
-    events = plugin.space.cluster.kubectl("describe", "node", plugin.node)
-    assert "GPU 1 is not offered: GPU is lost. GPU 2 is not offered: it is in MIG mode" in events
+    assert gpu_names(plugin) == [plugin.gpus[minor].uuid.lower() for minor in (0, 2, 3)]
+    assert plugin.node_event("GPUsUnusable") == "GPU 1 is not offered: GPU is lost."
+    plugin.board(1).recover()
+    wait_for("the fourth", lambda: len(gpu_names(plugin)) == 4, 30)
 
 
-def test_a_node_whose_gpus_are_all_lost_is_not_ready(plugin):
-    plugin.install([replace(gpu, state=State.LOST) for gpu in plugin.gpus])
+def test_a_node_whose_gpus_were_all_lost_from_the_start_is_not_ready(plugin):
+    for gpu in (0, 1):
+        plugin.board(gpu).lose()
 
     status, text = plugin.start().page("/readyz")
 

@@ -32,8 +32,9 @@ def test_its_versions_are_the_packages():
     assert chart["version"] == chart["appVersion"] == version
 
 
-def test_its_class_is_the_one_in_deviceclasses(lab):
-    shipped = yaml.safe_load((REPOSITORY / "deviceclasses/gpu.yaml").read_text())
+@pytest.mark.parametrize("file", sorted(REPOSITORY.glob("deviceclasses/*.yaml")), ids=lambda file: file.stem)
+def test_its_classes_are_the_ones_in_deviceclasses(lab, file):
+    shipped = yaml.safe_load(file.read_text())
 
     assert lab.get(f"deviceclass/{shipped['metadata']['name']}")["spec"] == shipped["spec"]
 
@@ -60,7 +61,8 @@ def test_values_reach_the_plugin_as_text(lab):
     daemon_set = render(lab, values)["DaemonSet"]
 
     (plugin,) = daemon_set["spec"]["template"]["spec"]["containers"]
-    assert {"--driver-root=/opt/a: #b", "--placeholders=off", "--slots=4"} <= set(plugin["args"])
+    assert {"--placeholders=off", "--slots=4"} <= set(plugin["args"])
+    assert {"name": "DRA_GPU_DRIVER_ROOT", "value": "/opt/a: #b"} in plugin["env"]
     assert {"name": "plugin", "mountPath": f"/data/kubelet/plugins/{DRIVER}"} in plugin["volumeMounts"]
     assert "created" in lab.kubectl("create", "--dry-run=server", "-f-", stdin=json.dumps(daemon_set))
 
@@ -98,7 +100,7 @@ def test_the_plugin_may_write_only_its_own_slices(lab, node, driver, allowed):
             create()
 
 
-@pytest.mark.parametrize("resource", ["secrets", "pods", "resourceclaims", "nodes"])
+@pytest.mark.parametrize("resource", ["secrets", "pods", "resourceclaims"])
 def test_the_plugin_cannot_list_the_cluster(lab, resource):
     with pytest.raises(DriverError, match="Forbidden"):
         lab.kubectl("get", resource, "--all-namespaces", f"--as={SERVICE_ACCOUNT}")

@@ -1,5 +1,6 @@
 """The `plugin` command on a made-up node of a lab, with the test in the kubelet's place."""
 
+import copy
 import json
 import socket
 import subprocess
@@ -7,17 +8,20 @@ import sys
 import urllib.error
 import urllib.request
 import uuid
+from pathlib import Path
 
 import grpc
 
+from dra_gpu_driver._built.dra import health_pb2, registration_pb2
 from dra_gpu_driver._built.dra import plugin_pb2 as wire
-from dra_gpu_driver._built.dra import registration_pb2
 from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.simulator.condition import Board
 from dra_gpu_driver.lab.simulator.driver_root import assemble, write_driver_root
 from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
 
 from support import manifests
 from support.manifests import DRIVER
+from support.proxy import ApiProxy
 from support.space import metric, slices
 
 COMMAND = [sys.executable, "-m", "dra_gpu_driver"]
@@ -42,6 +46,8 @@ class Plugin:
         self.kubeconfig = space.cluster.directory.kubeconfig
         self.port = free_port()
         self.process = None
+        self.log_file = directory / "log"
+        self._cleanups = []
         self.create_node()
         self.install("a10x2")
 
@@ -68,15 +74,89 @@ class Plugin:
             *flags,
         ]
 
-    def start(self, *flags, register=True):
+    def start(self, *flags, register=True, unset=None):
         self.stop()
-        with (self.directory / "log").open("w") as log:
-            self.process = subprocess.Popen(self.command(*flags), stderr=log)
+        with self.log_file.open("w") as log:
+            self.process = subprocess.Popen(
+                [word for word in self.command(*flags) if word.partition("=")[0] != unset], stderr=log
+            )
         wait_for("the plugin to start", lambda: self.process.poll() is not None or self.page("/healthz")[0])
         assert self.process.poll() is None, self.log()
         if register:
             self.notify(plugin_registered=True)
         return self
+
+    def beside(self):
+        """A second plugin on the same node, as during an upgrade."""
+        twin = copy.copy(self)
+        twin.process, twin.port = None, free_port()
+        twin.log_file = self.directory / f"log-{twin.port}"
+        self._cleanups.append(twin.stop)
+        return twin
+
+    def start_beside(self, *flags):
+        earlier = set(self.registration_socket.parent.iterdir())
+        twin = self.beside().start(*flags, register=False)
+        (twin.registration_socket,) = wait_for(
+            "its socket", lambda: set(self.registration_socket.parent.iterdir()) - earlier, 20
+        )
+        info = call(
+            twin.registration_socket,
+            "/pluginregistration.Registration/GetInfo",
+            registration_pb2.InfoRequest(),
+        )
+        twin.dra_socket = Path(registration_pb2.PluginInfo.FromString(info).endpoint)
+        twin.notify(plugin_registered=True)
+        return twin
+
+    def use_proxy(self):
+        """From its next start on."""
+        proxy = ApiProxy(self.kubeconfig, self.directory / "kubeconfig")
+        self.kubeconfig = proxy.kubeconfig
+        self._cleanups.append(proxy.close)
+        return proxy
+
+    def close(self):
+        self.stop()
+        for clean_up in reversed(self._cleanups):
+            clean_up()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def board(self, gpu=0):
+        return Board(self.driver_root, self.gpus[gpu].minor)
+
+    def devices(self):
+        """By name, without the placeholders."""
+        devices = (device for item in self.slices() for device in item["spec"]["devices"])
+        return {each["name"]: each for each in devices if not each["name"].startswith("placeholder")}
+
+    def taints(self):
+        """Of each published device in turn: the value of its taint, else the end of its key, else None."""
+        taints = (device.get("taints", [{}])[0] for device in self.devices().values())
+        return [taint.get("value") or taint.get("key", "").partition("/")[2] or None for taint in taints]
+
+    def await_taints(self, *expected):
+        wait_for(f"the taints {expected}", lambda: self.taints() == list(expected), 40)
+
+    def health(self, version="v1alpha1"):
+        """For each message: what is wrong with each unhealthy device, and the number of all devices."""
+        channel = grpc.insecure_channel(f"unix:{self.dra_socket}", [("grpc.use_local_subchannel_pool", 1)])
+        self._cleanups.append(channel.close)
+        for data in channel.unary_stream(f"/{version}.DRAResourceHealth/NodeWatchResources")(b"", timeout=60):
+            devices = health_pb2.NodeWatchResourcesResponse.FromString(data).devices
+            assert {each.device.pool_name for each in devices} <= {self.node}
+            sick = {
+                each.device.device_name: each.message for each in devices if each.health != health_pb2.HEALTHY
+            }
+            yield sick, len(devices)
+
+    def node_event(self, reason):
+        selector = f"--field-selector=involvedObject.name={self.node},reason={reason}"
+        events = wait_for(reason, lambda: self.space.cluster.get("events", selector)["items"], 30)
+        return "\n".join(event["message"] for event in events)
 
     def start_and_publish(self, *flags):
         return self.start(*flags).wait_until_ready()
@@ -92,7 +172,7 @@ class Plugin:
         return None
 
     def log(self):
-        return (self.directory / "log").read_text()
+        return self.log_file.read_text()
 
     def page(self, path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -116,9 +196,9 @@ class Plugin:
     def spec(self, claim):
         return json.loads((self.cdi_dir / f"{DRIVER}-claim_{claim.uid}.json").read_text())
 
-    def share(self, gpu=0, request="gpu", memory="1Gi"):
+    def share(self, gpu=0, request="gpu", memory="1Gi", compute=0):
         device = self.gpus[gpu].uuid.lower()
-        consumed = {"memory": memory, "compute": 0, "slots": 1}
+        consumed = {"memory": memory, "compute": compute, "slots": 1}
         return manifests.result(device, self.node, request, share_id=str(uuid.uuid4()), **consumed)
 
     def claim(self, name, *results, requests=None, config=()):

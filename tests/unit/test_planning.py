@@ -7,13 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dra_gpu_driver.model.claims import parse_claim
-from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.model.devices import DeviceNode, Gpu
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.model.inventory import DeviceNode, DriverFiles, HostFile, Inventory
-from dra_gpu_driver.prepare.cdi import SpecRenderer, cdi_device_id
+from dra_gpu_driver.model.grants import Grant
+from dra_gpu_driver.model.inventory import DriverFiles, HostFile, Inventory
+from dra_gpu_driver.prepare.cdi import SpecRenderer
 from dra_gpu_driver.prepare.completeness import refuse_partial_all
 from dra_gpu_driver.prepare.planning import plan_claim
-from dra_gpu_driver.prepare.record import decode_record, encode_record
+from dra_gpu_driver.prepare.record import DamagedRecordError, decode_record, encode_record
+from dra_gpu_driver.prepare.specs import cdi_device_id
+from dra_gpu_driver.prepare.validation import refuse_unusable
 
 from support.manifests import DRIVER, GIB, claim, opaque, request, result
 
@@ -30,7 +33,13 @@ def allocated(*results, uid="0a1b", config=(), requests=()):
 
 
 def plan(*results, **fields):
-    return plan_claim(allocated(*results, **fields), GPUS, "node")
+    parsed = allocated(*results, **fields)
+    refuse_unusable(parsed, DRIVER, "node")
+    return plan_claim(parsed, GPUS)
+
+
+def decode(content):
+    return decode_record(content, Grant.from_record)
 
 
 def share(device="gpu-0", request="gpu", share_id="s", **consumed):
@@ -104,10 +113,10 @@ def test_the_refusal_of_all_keeps_its_fix_within_an_event():
 
 def test_version_1_records_open_whole_and_keep_their_cdi_ids():
     """Nodes hold such records. If this fails, add a migration; never edit the file."""
-    stored = decode_record(RECORD_V1.read_bytes())
+    stored = decode(RECORD_V1.read_bytes())
 
     assert stored == plan(share(request="a/sub", memory="3Gi", compute=25), result("gpu-1", "node", "b"))
-    assert [cdi_device_id(stored, grant) for grant in stored.grants] == [
+    assert [cdi_device_id(DRIVER, stored, grant) for grant in stored.grants] == [
         "gpu.dra.internal/claim=0a1b-80bb5da347750125",
         "gpu.dra.internal/claim=0a1b-ccfee390027331df",
     ]
@@ -118,7 +127,29 @@ def test_version_1_records_open_whole_and_keep_their_cdi_ids():
 
 def test_a_record_from_a_newer_release_is_not_taken_for_damage():
     with pytest.raises(ClaimError, match="has format 2"):
-        decode_record(b'{"version": 2}')
+        decode(b'{"version": 2}')
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"80bb5da347750125"', b'"../../etc/passwd"'),
+        (b"3221225472", b"null"),
+        (b"3221225472", b"0"),
+        (b"3221225472", b'"3221225472"'),
+        (b'"share"', b'"shore"'),
+        (b'"grants": [', b'"grants": [1, '),
+        (b'"version": 1', b'"version": 1e999'),
+        (b"{", b"[" * 100_000),
+    ],
+    ids=range(8),
+)
+def test_a_record_that_is_json_can_still_be_damaged(old, new):
+    content = RECORD_V1.read_bytes()
+    assert old in content
+
+    with pytest.raises(DamagedRecordError):
+        decode(content.replace(old, new, 1))
 
 
 RESULTS = st.builds(
@@ -158,4 +189,4 @@ def test_no_edit_of_any_claim_can_override_another(claims, odd_path):
     assert ("/etc/ld.so.preload" in merged) == ("/etc/dra-gpu/limiter.so" in merged) == (shares > 0)
     assert merged["NVIDIA_VISIBLE_DEVICES"] == "void"
     assert merged["/usr/lib64/libcuda.so.1"]["hostPath"] == odd_path
-    assert [decode_record(encode_record(each)) for each in plans] == plans
+    assert [decode(encode_record(each)) for each in plans] == plans

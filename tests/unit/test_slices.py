@@ -1,10 +1,12 @@
 import pytest
 
-from dra_gpu_driver.hardware.nvml import as_semver
+from dra_gpu_driver.hardware.describe import as_semver
 from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.model.inventory import Inventory
 from dra_gpu_driver.model.names import is_dns_subdomain
 from dra_gpu_driver.publish.changes import Pool, plan_changes
 from dra_gpu_driver.publish.features import may_have_index_bug
+from dra_gpu_driver.publish.offers import offer_gpus
 from dra_gpu_driver.publish.slices import Layout, slice_contents
 
 from support.manifests import DRIVER, GIB
@@ -13,9 +15,15 @@ SMALL = Gpu("GPU-small", 1, 16 * GIB, {"type": "gpu", "only_small": 3})
 LARGE = Gpu("GPU-large", 0, 80 * GIB, {"type": "gpu", "only_large": "x"})
 
 
+def contents_of(gpus, layout):
+    return slice_contents(
+        offer_gpus(Inventory(tuple(gpus)), layout, 16, in_maintenance=False, with_shares=()), layout
+    )
+
+
 @pytest.mark.parametrize("taints", [True, False])
 def test_placeholders_come_first_and_stand_in_for_any_gpu(taints):
-    (devices,) = slice_contents([SMALL, LARGE], Layout(True, 16, placeholders=True, taints=taints))
+    (devices,) = contents_of([SMALL, LARGE], Layout(sharing=True, placeholders=True, taints=taints))
 
     assert [device["name"] for device in devices[31:]] == ["placeholder-31", "gpu-large", "gpu-small"]
     for placeholder in devices[:32]:
@@ -50,7 +58,7 @@ def test_driver_versions_become_semver(text, semver):
 
 
 def test_a_recreated_node_becomes_the_owner():
-    contents = slice_contents([SMALL], Layout(False, 16, False, False))
+    contents = contents_of([SMALL], Layout(False, False, False))
     stored = Pool(DRIVER, "node", "old-uid", contents).slices(4)
 
     changes = plan_changes(Pool(DRIVER, "node", "new-uid", contents), stored)

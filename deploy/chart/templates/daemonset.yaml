@@ -14,7 +14,9 @@ spec:
       app.kubernetes.io/component: plugin
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: 10%
+      # The new plugin serves before the old one ends, so pods can start and end throughout.
+      maxSurge: {{ .Values.maxSurge }}
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -40,18 +42,21 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - plugin
-            - --host-root=/host
-            - {{ print "--driver-root=" .Values.driverRoot | quote }}
-            - {{ print "--kubelet-dir=" .Values.kubeletDir | quote }}
             - --slots={{ .Values.slots }}
             - --placeholders={{ include "driver.placeholders" . }}
             - --over-limit={{ .Values.overLimit }}
+            - {{ print "--ignore-xids=" (join "," .Values.ignoreXids) | quote }}
             - --log-level={{ .Values.logLevel }}
             - --http-address=:{{ .Values.httpPort }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          # Not flags, so that `doctor --this-node` in this container has them too.
           env:
+            - {name: DRA_GPU_HOST_ROOT, value: /host}
+            - {name: DRA_GPU_DRIVER_ROOT, value: {{ quote .Values.driverRoot }}}
+            - {name: DRA_GPU_KUBELET_DIR, value: {{ quote .Values.kubeletDir }}}
+            - {name: DRA_GPU_CDI_DIR, value: {{ quote .Values.cdiDir }}}
             - name: DRA_GPU_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -59,18 +64,17 @@ spec:
           ports:
             - name: http
               containerPort: {{ .Values.httpPort }}
-          # Without persistence mode, NVML can take many seconds for each GPU.
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 1
-            failureThreshold: 300
+            failureThreshold: 120
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 30
             timeoutSeconds: 10
           readinessProbe:
             httpGet: {path: /readyz, port: http}
-            periodSeconds: 10
+            periodSeconds: 5
             timeoutSeconds: 5
           resources: {{ toJson .Values.resources }}
           securityContext:
@@ -89,7 +93,7 @@ spec:
             - name: registry
               mountPath: {{ quote $registryDir }}
             - name: cdi
-              mountPath: /var/run/cdi
+              mountPath: {{ quote .Values.cdiDir }}
       volumes:
         - name: host
           hostPath: {path: /, type: Directory}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,3 +72,23 @@ def down(lab_dir: "LabDir") -> None:
     from dra_gpu_driver.lab import lifecycle
 
     click.echo("The lab is down." if lifecycle.down(lab_dir) else "No lab was running.")
+
+
+@lab.command()
+@option("--gpu", default=0, type=click.IntRange(0), help="Its number, as in /dev/nvidiaN.")
+@_lab_dir_option()
+@click.argument("what", metavar="FAULT")
+def fault(gpu: int, lab_dir: "LabDir", what: str) -> None:
+    """Do something to a GPU: xid-N, lose, hang, recover (from those two), or reset."""
+    from dra_gpu_driver.lab.cluster import Cluster
+    from dra_gpu_driver.lab.places import NODE_DRIVER_ROOT
+    from dra_gpu_driver.lab.simulator.condition import Board
+
+    board = Board(Cluster.running_in(lab_dir).directory.node_files / NODE_DRIVER_ROOT.name, gpu)
+    actions = {"lose": board.lose, "hang": board.hang, "recover": board.recover, "reset": board.reset}
+    if what in actions:
+        actions[what]()
+    elif xid := re.fullmatch(r"xid-([0-9]{1,4})", what):
+        board.raise_xid(int(xid[1]))
+    else:
+        raise click.BadParameter(f"{what[:40]!r} is none of xid-N, {', '.join(actions)}.", param_hint="FAULT")

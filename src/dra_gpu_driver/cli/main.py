@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from dra_gpu_driver.cli.demo import demo
+from dra_gpu_driver.cli.doctor import doctor
 from dra_gpu_driver.cli.lab import lab
 from dra_gpu_driver.cli.plugin import plugin
 from dra_gpu_driver.cli.simulate import simulate
@@ -23,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plugin, simulate, lab, demo],
+    commands=[plugin, doctor, simulate, lab, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dra-gpu-driver")

@@ -19,7 +19,11 @@ def option(flag: str, *aliases: str, **settings: Any) -> Callable[[Command], Com
 
 
 def gpus_option(default: str) -> Callable[[Command], Command]:
-    return option("--gpus", default=default, help="Of t4, a10, a100 and h100, with counts: h100x8,a10.")
+    return option(
+        "--gpus",
+        default=default,
+        help="Of t4, a10, a100, h100, h100pcie and gb10, with counts and MIG instances: h100x8,a100/3g+2g.",
+    )
 
 
 def output_option() -> Callable[[Command], Command]:

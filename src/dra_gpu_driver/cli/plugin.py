@@ -1,26 +1,31 @@
 """`plugin`."""
 
 import logging
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from dra_gpu_driver.cli.config_file import load_config_file
-from dra_gpu_driver.cli.options import absolute_path, address, node_name, option
+from dra_gpu_driver.cli.node_options import node_path_options
+from dra_gpu_driver.cli.options import address, node_name, option
 
-_PATH: dict[str, Any] = {"type": absolute_path, "metavar": "DIR"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _xids(text: str) -> frozenset[int]:
+    codes = text.replace(",", " ").split()
+    if not all(code.isdecimal() for code in codes):
+        raise ValueError(f"{text[:40]!r} is not a list of XIDs such as 48,74")
+    return frozenset(map(int, codes))
 
 
 @click.command()
 @option("--node-name", required=True, type=node_name, metavar="NAME", help="This node's name.")
 @option("--kubeconfig", type=_FILE, help="Else $KUBECONFIG, the pod's service account, or ~/.kube/config.")
-@option("--kubelet-dir", default="/var/lib/kubelet", help="The kubelet's root directory.", **_PATH)
-@option("--cdi-dir", default="/var/run/cdi", help="Where the container runtime reads CDI specs.", **_PATH)
-@option("--driver-root", default="/", help="Where the NVIDIA driver is installed on the host.", **_PATH)
-@option("--host-root", default="/", help="Where this process sees the host's root directory.", **_PATH)
-@option("--sysfs-root", default="/sys", help="Where this process sees sysfs.", **_PATH)
+@node_path_options
 @option("--slots", default=16, type=click.IntRange(1, 1024), help="The most shares that one GPU holds.")
 @option(
     "--placeholders",
@@ -34,6 +39,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     type=click.Choice(["kill", "report"]),
     help="What happens to a process that gets past its limit and keeps other shares' memory.",
 )
+@option("--ignore-xids", default="", type=_xids, metavar="N,...", help="More XIDs that leave a GPU healthy.")
 @option("--http-address", type=address, metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
 @option(
     "--log-level",
@@ -51,10 +57,15 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 def plugin(log_level: str, placeholders: str, **settings: Any) -> None:
     """Run the node daemon: publish the GPUs and prepare claims."""
+    from dra_gpu_driver.hardware.discovery import DriverReplacedError
     from dra_gpu_driver.node.daemon import Daemon
     from dra_gpu_driver.node.settings import Settings
     from dra_gpu_driver.publish.features import Placeholders
 
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("dra_gpu_driver").setLevel(log_level.upper())
-    Daemon(Settings(placeholders=Placeholders(placeholders), **settings)).run()
+    try:
+        Daemon(Settings(placeholders=Placeholders(placeholders), **settings)).run()
+    except DriverReplacedError:
+        logging.getLogger(__name__).info("the NVIDIA driver was replaced; starting again to load the new one")
+        os.execv(sys.executable, sys.orig_argv)

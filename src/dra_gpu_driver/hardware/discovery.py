@@ -1,65 +1,45 @@
-"""Takes stock of the node."""
+"""Finds the NVIDIA driver, and notices when it is replaced."""
 
-from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 
 from dra_gpu_driver.hardware.driver_root import DriverRoot
-from dra_gpu_driver.hardware.nvml import read_gpus, session
 from dra_gpu_driver.hardware.sysfs import has_nvidia_gpu
 from dra_gpu_driver.model.errors import DriverError
-from dra_gpu_driver.model.inventory import DriverFiles, Inventory
+from dra_gpu_driver.model.inventory import Inventory
+
+# Host packages and Talos; the GPU Operator; GKE.
+_USUAL_ROOTS = (Path("/"), Path("/run/nvidia/driver"), Path("/home/kubernetes/bin/nvidia"))
+
+
+class DriverReplacedError(Exception):
+    """A process can load only one NVML, so it must be started again."""
 
 
 class Discovery:
-    """A process can load only one NVML, so one instance must do all of its discovery."""
+    """One instance must do all of a process's discovery."""
 
-    def __init__(self, driver_root: Path, host_root: Path, sysfs_root: Path) -> None:
-        self._driver_root = partial(DriverRoot, driver_root, host_root)
-        self._sysfs_root = sysfs_root
-        self._loaded_nvml: tuple[int, int] | None = None
+    def __init__(self, driver_root: Path | None, host_root: Path, sysfs_root: Path) -> None:
+        self._candidates = (driver_root,) if driver_root else _USUAL_ROOTS
+        self._host_root = host_root
+        self.sysfs_root = sysfs_root
+        self._first_found: tuple[int, int] | None = None
 
-    def take_inventory(self) -> Inventory:
-        driver_root = self._driver_root()
-        try:
-            survey = read_gpus(self._library(driver_root), self._sysfs_root)
-        except DriverError as error:
-            # Node images often carry the driver whether or not there is a card, so the PCI bus decides.
-            return Inventory(problem=_unusable(error) if has_nvidia_gpu(self._sysfs_root) else None)
-        try:
-            files = driver_root.files(survey.driver_version) if survey.gpus else DriverFiles()
-        except DriverError as error:
-            return Inventory(problem=_unusable(error))
-        return Inventory(survey.gpus, files, " ".join(survey.left_out) or None)
+    def find(self) -> tuple[DriverRoot, Path]:
+        """The driver's tree, and its NVML."""
+        for candidate in self._candidates:
+            root = DriverRoot(candidate, self._host_root)
+            if library := root.nvml_library():
+                status = library.stat()
+                self._first_found = self._first_found or (status.st_dev, status.st_ino)
+                if self._first_found != (status.st_dev, status.st_ino):
+                    raise DriverReplacedError
+                return root, library
+        raise DriverError(
+            f"there is no NVIDIA driver under {' or '.join(map(str, self._candidates))}. "
+            "Install one, or point --driver-root at it."
+        )
 
-    def driver_has_changed(self, inventory: Inventory) -> bool:
-        """If so, only a new process can use the new driver."""
-        driver_root = self._driver_root()
-        if self._loaded_nvml and self._loaded_nvml != _identity(driver_root.nvml_library()):
-            return True
-        return bool(inventory.gpus) and not driver_root.still_has(inventory.files)
-
-    def nvml_session(self) -> AbstractContextManager[None]:
-        return session(self._library(self._driver_root()))
-
-    def _library(self, driver_root: DriverRoot) -> Path:
-        library = driver_root.nvml_library()
-        if library is None:
-            raise DriverError(
-                f"there is no NVIDIA driver under {driver_root.path}. Install one, or point --driver-root "
-                "at it: /run/nvidia/driver for the GPU Operator, /home/kubernetes/bin/nvidia on GKE."
-            )
-        self._loaded_nvml = self._loaded_nvml or _identity(library)
-        return library
-
-
-def _identity(library: Path | None) -> tuple[int, int] | None:
-    try:
-        status = library.stat() if library else None
-    except FileNotFoundError:
-        return None
-    return status and (status.st_dev, status.st_ino)
-
-
-def _unusable(error: DriverError) -> str:
-    return f"The node's GPUs cannot be offered: {error}"
+    def without_driver(self, cause: str) -> Inventory:
+        # Node images often carry the driver whether or not there is a card, so the PCI bus decides.
+        has_cards = has_nvidia_gpu(self.sysfs_root)
+        return Inventory(problem=f"The node's GPUs cannot be offered: {cause}" if has_cards else None)

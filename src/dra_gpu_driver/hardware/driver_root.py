@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
+from dra_gpu_driver.model.devices import DeviceNode
 from dra_gpu_driver.model.errors import DriverError
-from dra_gpu_driver.model.inventory import NVIDIA_MAJOR, DeviceNode, DriverFiles, HostFile
+from dra_gpu_driver.model.inventory import NVIDIA_MAJOR, DriverFiles, HostFile
 
 _TRIPLET = f"{platform.machine()}-linux-gnu"
 _LIBRARY_DIRS = (
@@ -35,7 +37,7 @@ class DriverRoot:
     """The tree that the driver is installed in. `path` is the host's; the host's / is at `host_root`."""
 
     def __init__(self, path: Path, host_root: Path) -> None:
-        self.path = _resolve_inside(host_root, path)
+        self.path = resolve_inside(host_root, path)
         self._host_root = host_root
         self._local = host_root / self.path.relative_to("/")
 
@@ -64,12 +66,26 @@ class DriverRoot:
         paths = (self._host_root / file.host_path.lstrip("/") for file in (*files.libraries, *files.programs))
         return nodes == files.control_nodes and all(path.exists() for path in paths)
 
+    def mig_nodes(self) -> dict[str, DeviceNode]:
+        """By the kernel module's names for them, such as `monitor` and `gpu0/gi1/ci0/access`."""
+        # A driver that runs in a container has a proc/ of its own.
+        for proc in (self._local / "proc", self._host_root / "proc"):
+            table = proc / "driver/nvidia-caps/mig-minors"
+            if table.exists() and (
+                major := re.search(r"(\d+) nvidia-caps\n", (proc / "devices").read_text())
+            ):
+                return {
+                    name: DeviceNode(f"/dev/nvidia-caps/nvidia-cap{minor}", int(major[1]), int(minor))
+                    for name, minor in map(str.split, table.read_text().splitlines())
+                }
+        return {}
+
     def _find_nvml(self) -> Path | None:
         return self._find("libnvidia-ml.so.1", _LIBRARY_DIRS)
 
     def _find(self, name: str, directories: Iterable[str]) -> Path | None:
         for directory in directories:
-            relative = _resolve_inside(self._local, Path(directory, name)).relative_to("/")
+            relative = resolve_inside(self._local, Path(directory, name)).relative_to("/")
             if (self._local / relative).is_file():
                 return relative
         return None
@@ -113,7 +129,7 @@ def _soname_if_64_bit(library: Path) -> str | None:
         raise DriverError(f"{library} is damaged: {error}. Install the driver again.") from error
 
 
-def _resolve_inside(root: Path, path: Path) -> Path:
+def resolve_inside(root: Path, path: Path) -> Path:
     """Follow links as a process would whose / is `root`: absolute targets must not lead out of it."""
     resolved = Path("/")
     pending = list(reversed(path.parts))

@@ -1,4 +1,4 @@
-"""NVML's view of the processes on a GPU. These need an open `nvml.session`."""
+"""NVML's view of the processes on a GPU. Call these through `Monitor.ask`."""
 
 import os
 import statistics

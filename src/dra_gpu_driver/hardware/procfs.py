@@ -4,7 +4,7 @@ import os
 import re
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -62,6 +62,15 @@ def opened(procfs_root: Path, pid: int) -> Iterator[Process]:
         yield Process(directory_fd)
     finally:
         os.close(directory_fd)
+
+
+def mounted_anywhere(procfs_root: Path, directory: Path) -> set[PurePosixPath]:
+    """What any process has mounted from below `directory`."""
+    source, found = source_of(directory), set()
+    for entry in procfs_root.glob("[0-9]*"):
+        with suppress(OSError), opened(procfs_root, int(entry.name)) as process:
+            found |= process.mounted_from(source)
+    return found
 
 
 def _mounts(table: bytes, only_device: str | None = None) -> Iterator[tuple[PurePosixPath, Source]]:

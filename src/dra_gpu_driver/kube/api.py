@@ -2,9 +2,9 @@
 
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
@@ -36,16 +36,19 @@ _READ_RETRIES = urllib3.Retry(
 
 
 class ApiError(DriverError):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, *, names_object: bool = False) -> None:
         super().__init__(message)
         self.status = status
+        self.names_object = names_object
+        """If not, a 404 is about the path, as from a proxy or a server that is still starting."""
 
 
 class Api:
     """Safe to share between threads. Paths are sent as they are: callers must check the names in them."""
 
     def __init__(self, kubeconfig: Path | None) -> None:
-        self._configuration = _load_configuration(kubeconfig)
+        self._load = partial(_load_configuration, kubeconfig)
+        self._configuration = self._credentials = self._load()
         self._configuration.connection_pool_maxsize = _CONNECTIONS
         self._configuration.keep_alive = True
         self._pool = ApiClient(self._configuration).rest_client.pool_manager
@@ -61,10 +64,11 @@ class Api:
         return self._call("GET", path, query)
 
     def find(self, path: str) -> Json | None:
+        """None only if the API server itself says that there is no such object."""
         try:
             return self.get(path)
         except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.status == HTTPStatus.NOT_FOUND and error.names_object:
                 return None
             raise
 
@@ -99,19 +103,6 @@ class Api:
                 response.close()
                 response.release_conn()
 
-    def stays_unchanged(self, path: str, query: Mapping[str, str], since: str, seconds: int) -> bool:
-        """Watch a list from resource version `since`. False as soon as it changes or the watch breaks off."""
-        watch = {**query, "watch": "true", "resourceVersion": since, "timeoutSeconds": str(seconds)}
-        started = time.monotonic()
-        with self._translating_errors():
-            response = self._send("GET", path, watch, None, read_seconds=seconds + _TIMEOUT_SECONDS)
-            try:
-                event = response.read(1)
-            finally:
-                response.close()
-                response.release_conn()
-        return not event and time.monotonic() - started >= seconds
-
     def _call(
         self, method: str, path: str, query: Mapping[str, str] | None = None, body: Json | None = None
     ) -> Json:
@@ -122,25 +113,39 @@ class Api:
     def _send(
         self, method: str, path: str, query: Mapping[str, str] | None, body: Json | None, read_seconds: int
     ) -> urllib3.BaseHTTPResponse:
-        # Asked for each time, since that is what refreshes a rotated token.
-        credentials = self._configuration.auth_settings().get("BearerToken")
-        response = self._pool.urlopen(
+        response = self._exchange(method, path, query, body, read_seconds)
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            # The package reads a rotated token only once a minute, and a kubeconfig's never.
+            response.drain_conn()
+            with suppress(DriverError):
+                self._credentials = self._load()
+            response = self._exchange(method, path, query, body, read_seconds)
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            # The body must be read in any case: only that returns the connection to the pool.
+            text = response.data[:200].decode(errors="replace").strip()
+            status = response.json() if response.headers.get("Content-Type") == "application/json" else {}
+            raise ApiError(
+                f"{method} {path} failed with {response.status}: {status.get('message', text)}",
+                response.status,
+                names_object="name" in (status.get("details") or {}),
+            )
+        return response
+
+    def _exchange(
+        self, method: str, path: str, query: Mapping[str, str] | None, body: Json | None, read_seconds: int
+    ) -> urllib3.BaseHTTPResponse:
+        # Asked for each time, since that is what refreshes an expiring token.
+        token = self._credentials.auth_settings().get("BearerToken")
+        return self._pool.urlopen(
             method,
             self._configuration.host + path + (f"?{urlencode(query)}" if query else ""),
-            headers=self._headers | ({"Authorization": credentials["value"]} if credentials else {}),
+            headers=self._headers | ({"Authorization": token["value"]} if token else {}),
             body=body and json.dumps(body),
             retries=_READ_RETRIES if method == "GET" else False,
             timeout=urllib3.Timeout(connect=_TIMEOUT_SECONDS / 2, read=read_seconds),
             pool_timeout=_TIMEOUT_SECONDS,
             preload_content=False,
         )
-        if response.status >= HTTPStatus.BAD_REQUEST:
-            # The body must be read in any case: only that returns the connection to the pool.
-            text = response.data[:200].decode(errors="replace").strip()
-            is_status = response.headers.get("Content-Type") == "application/json"
-            detail = response.json().get("message") if is_status else text
-            raise ApiError(f"{method} {path} failed with {response.status}: {detail}", response.status)
-        return response
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -22,13 +22,17 @@ class Events:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api = api
         self._node_name = node_name
+        # The kubelet, too, gives the node's name as its UID, and kubectl looks for that.
+        self._node = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_name}
         self._pending: queue.Queue[Json] = queue.Queue(maxsize=256)
 
     def warn_on_node(self, reason: str, message: str) -> None:
         log.warning("%s", message)
-        # The kubelet, too, gives the node's name as its UID, and kubectl looks for that.
-        name = self._node_name
-        self._add({"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}, reason, message)
+        self._add(self._node, reason, message)
+
+    def note_on_node(self, reason: str, message: str) -> None:
+        log.info("%s", message)
+        self._add(self._node, reason, message, "Normal")
 
     def warn_on_claim(self, claim: ClaimRef, pods: Sequence[PodRef], reason: str, message: str) -> None:
         """On its pods, which is where people look; on the claim if they are not known."""
@@ -48,12 +52,12 @@ class Events:
             except ApiError as error:
                 log.warning("could not record the Event %s: %s", event["reason"], error)
 
-    def _add(self, subject: Json, reason: str, message: str) -> None:
+    def _add(self, subject: Json, reason: str, message: str, kind: str = "Warning") -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         event = {
             "metadata": {"generateName": f"{DRIVER_NAME}-"},
             "involvedObject": subject,
-            "type": "Warning",
+            "type": kind,
             "reason": reason,
             "message": message,
             "source": {"component": DRIVER_NAME, "host": self._node_name},

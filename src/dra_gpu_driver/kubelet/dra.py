@@ -4,18 +4,16 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
 from dra_gpu_driver._built.dra import plugin_pb2 as wire
-from dra_gpu_driver.kubelet.sockets import Method, serving
+from dra_gpu_driver.kubelet.sockets import Service
 from dra_gpu_driver.model.claims import ClaimRef
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.prepare.cdi import cdi_device_id
 from dra_gpu_driver.prepare.preparer import Preparer
+from dra_gpu_driver.prepare.specs import cdi_device_id
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +21,21 @@ Observer = Callable[[str, float, Reason | None], None]
 """Told each claim's operation, its seconds, and why it failed."""
 Reply = TypeVar("Reply", wire.NodePrepareResourceResponse, wire.NodeUnprepareResourceResponse)
 
-# More than a node has pods, so that unprepare never queues behind prepares that wait for the API server.
-# Threads are only started when they are needed.
-_CALL_THREADS = 512
 _THREADS_PER_CALL = 8
 
 
 class DraService:
-    def __init__(self, preparer: Preparer, node_name: str, observe: Observer) -> None:
+    def __init__(self, preparer: Preparer[Any], driver: str, node_name: str, observe: Observer) -> None:
+        self._driver = driver
         self._preparer = preparer
         self._node_name = node_name
         self._observe = observe
 
-    def serving(self, socket: Path) -> AbstractContextManager[None]:
-        methods: dict[str, Method] = {
-            "NodePrepareResources": self._prepare,
-            "NodeUnprepareResources": self._unprepare,
-        }
-        return serving(socket, wire.DESCRIPTOR.services_by_name["DRAPlugin"], methods, _CALL_THREADS)
+    def service(self) -> Service:
+        return Service(
+            wire.DESCRIPTOR.services_by_name["DRAPlugin"],
+            {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare},
+        )
 
     def _prepare(
         self, request: wire.NodePrepareResourcesRequest, context: grpc.ServicerContext
@@ -53,7 +48,7 @@ class DraService:
                         request_names=[grant.request],
                         pool_name=self._node_name,
                         device_name=grant.device,
-                        cdi_device_ids=[cdi_device_id(plan, grant)],
+                        cdi_device_ids=[cdi_device_id(self._driver, plan, grant)],
                         share_id=grant.share_id,
                     )
                     for grant in plan.grants

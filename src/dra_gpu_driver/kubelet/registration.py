@@ -2,28 +2,29 @@
 
 import logging
 import threading
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import grpc
 
 from dra_gpu_driver._built.dra import registration_pb2 as wire
-from dra_gpu_driver.kubelet.sockets import serving
+from dra_gpu_driver.kubelet.health import HEALTH_SERVICES
+from dra_gpu_driver.kubelet.sockets import Service
 
 log = logging.getLogger(__name__)
 
 
 class Registration:
     def __init__(self, driver: str, dra_socket: Path) -> None:
+        versions = ["v1.DRAPlugin", *HEALTH_SERVICES]
         self._info = wire.PluginInfo(
-            type="DRAPlugin", name=driver, endpoint=str(dra_socket), supported_versions=["v1.DRAPlugin"]
+            type="DRAPlugin", name=driver, endpoint=str(dra_socket), supported_versions=versions
         )
         self.accepted = threading.Event()
 
-    def serving(self, socket: Path) -> AbstractContextManager[None]:
-        """The kubelet calls as soon as it sees this socket, so the DRA socket must be served first."""
+    def service(self) -> Service:
+        """The kubelet calls as soon as it sees this one's socket, so the DRA socket must be served first."""
         methods = {"GetInfo": self._get_info, "NotifyRegistrationStatus": self._notify}
-        return serving(socket, wire.DESCRIPTOR.services_by_name["Registration"], methods, threads=2)
+        return Service(wire.DESCRIPTOR.services_by_name["Registration"], methods)
 
     def _get_info(self, _: object, __: grpc.ServicerContext) -> wire.PluginInfo:
         return self._info
@@ -32,7 +33,7 @@ class Registration:
         self, status: wire.RegistrationStatus, _: grpc.ServicerContext
     ) -> wire.RegistrationStatusResponse:
         if status.plugin_registered:
-            log.info("registered with the kubelet")
+            log.info("%s is registered with the kubelet", self._info.name)
             self.accepted.set()
         else:
             log.error("the kubelet refused the registration: %s", status.error)

@@ -1,46 +1,46 @@
-"""Serves one gRPC service on a Unix socket."""
+"""Serves gRPC services on a Unix socket."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from socket import AF_UNIX
+from socket import socket as Socket
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from dra_gpu_driver.model.errors import DriverError
 
-Method = Callable[[Any, grpc.ServicerContext], Message]
-
 _MAX_PATH_BYTES = 107
 _MAX_REQUEST_BYTES = 256 * 1024
 _GRACE_SECONDS = 5
+# More than a node has pods, so that unprepare never queues behind prepares that wait for the API server.
+# Threads are only started when they are needed.
+_THREADS = 512
+
+
+class Service(NamedTuple):
+    descriptor: ServiceDescriptor
+    methods: Mapping[str, Callable[[Any, grpc.ServicerContext], object]]
+    alias: str | None = None
+    """To be served under, instead of its own name."""
 
 
 @contextmanager
-def serving(
-    socket: Path, service: ServiceDescriptor, methods: Mapping[str, Method], threads: int
-) -> Iterator[None]:
+def serving(socket: Path, *services: Service) -> Iterator[None]:
     if len(os.fsencode(socket)) > _MAX_PATH_BYTES:
         raise DriverError(
             f"{socket} is too long for a Unix socket ({_MAX_PATH_BYTES} bytes). Use a shorter --kubelet-dir."
         )
-    handlers = {
-        method.name: grpc.unary_unary_rpc_method_handler(
-            methods[method.name],
-            GetMessageClass(method.input_type).FromString,
-            GetMessageClass(method.output_type).SerializeToString,
-        )
-        for method in service.methods
-    }
     server = grpc.server(
-        ThreadPoolExecutor(threads, service.name),
-        [grpc.method_handlers_generic_handler(service.full_name, handlers)],
+        ThreadPoolExecutor(_THREADS, socket.name),
+        list(map(_handler, services)),
         options=[("grpc.max_receive_message_length", _MAX_REQUEST_BYTES)],
     )
     socket.parent.mkdir(parents=True, exist_ok=True)
@@ -55,3 +55,26 @@ def serving(
     finally:
         server.stop(_GRACE_SECONDS).wait()
         socket.unlink(missing_ok=True)
+
+
+def is_abandoned(socket: Path) -> bool:
+    """Whether its server has ended without removing it."""
+    with Socket(AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(socket)) == errno.ECONNREFUSED
+
+
+def _handler(service: Service) -> grpc.GenericRpcHandler:
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in service.descriptor.methods:
+        kind: Any = (
+            grpc.unary_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.unary_unary_rpc_method_handler
+        )
+        handlers[method.name] = kind(
+            service.methods[method.name],
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+    return grpc.method_handlers_generic_handler(service.alias or service.descriptor.full_name, handlers)

@@ -1,5 +1,6 @@
 """GPUs, and the devices that they are offered as."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,16 @@ MEMORY = "memory"
 COMPUTE = "compute"
 SLOTS = "slots"
 FULL_COMPUTE_PERCENT = 100
+
+
+class DeviceType(enum.StrEnum):
+    """The attribute `type`, which DeviceClasses select by."""
+
+    GPU = "gpu"
+    MIG = "mig"
+    MIG_PARENT = "mig-parent"
+    UNAVAILABLE = "unavailable"
+    PLACEHOLDER = "placeholder"
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,14 @@ Attribute = str | int | Version
 
 
 @dataclass(frozen=True)
+class Taint:
+    """Keeps new claims off a device. It never evicts."""
+
+    key: str
+    value: str = ""
+
+
+@dataclass(frozen=True)
 class Device:
     """What the scheduler and selectors see. A name without a domain is in the driver's."""
 
@@ -30,23 +49,45 @@ class Device:
     attributes: Mapping[str, Attribute]
     capacity: Mapping[str, int]
     shareable: bool
+    taint: Taint | None = None
+
+
+@dataclass(frozen=True)
+class DeviceNode:
+    path: str
+    major: int
+    minor: int
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU, or a MIG instance of one."""
+
     uuid: str
     minor: int
-    """Of /dev/nvidiaN. It can change at a reboot, so it must never be stored."""
+    """Of /dev/nvidiaN. It can change at a reboot, so no record may hold it."""
     memory_bytes: int
     """What programs can use: the total less the driver's reserve, in whole MiB."""
     attributes: Mapping[str, Attribute]
+    divisible: bool = True
+    engines: tuple[tuple[str, int], ...] = ()
+    """A MIG instance's other capacities."""
+    access_nodes: tuple[DeviceNode, ...] = ()
+    """What a container needs besides /dev/nvidiaN."""
+    admin_nodes: tuple[DeviceNode, ...] = ()
+    """What admin access also gets."""
 
     @property
     def device_name(self) -> str:
         return self.uuid.lower()
 
+    @property
+    def type(self) -> DeviceType:
+        return DeviceType(str(self.attributes["type"]))
+
     def as_device(self, *, shareable: bool, slots: int) -> Device:
-        capacity = {MEMORY: self.memory_bytes}
+        capacity = {MEMORY: self.memory_bytes, **dict(self.engines)}
         if shareable:
-            capacity |= {COMPUTE: FULL_COMPUTE_PERCENT, SLOTS: slots}
-        return Device(self.device_name, self.attributes, capacity, shareable)
+            # Also where they only filter: a request cannot get a device that lacks one of its names.
+            capacity |= {COMPUTE: FULL_COMPUTE_PERCENT, SLOTS: slots if self.divisible else 1}
+        return Device(self.device_name, self.attributes, capacity, shareable and self.divisible)

@@ -18,6 +18,7 @@ class Reason(enum.StrEnum):
     PLACEHOLDER = "placeholder"
     BAD_SHARE = "bad_share"
     OVERBOOKED = "overbooked"
+    STILL_HELD = "still_held"
     BAD_CONFIG = "bad_config"
     PARTIAL_ALL = "partial_all"
     BAD_SELECTOR = "bad_selector"

@@ -1,9 +1,14 @@
 """A grant is what one allocation result entitles a container to. Its forms here are public."""
 
 import enum
-from dataclasses import dataclass
+import hashlib
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
 
-from dra_gpu_driver.model.claims import ClaimRef
+from dra_gpu_driver.model.claims import Claim, ClaimRef, Json
+from dra_gpu_driver.model.errors import ClaimError
 
 _GRANT_FILE_VERSION = 1
 
@@ -15,17 +20,30 @@ class Access(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Grant:
+class BaseGrant:
+    """What the grants of both drivers have."""
+
     id: str
     """Unique on the node, so that any grants can meet in one container without hiding each other."""
     request: str
     device: str
     share_id: str | None
+
+
+@dataclass(frozen=True)
+class Grant(BaseGrant):
     gpu_uuid: str
     access: Access
     memory_bytes: int | None
     """None is unlimited, as for `compute_percent`. Neither is ever 0."""
     compute_percent: int | None
+
+    @classmethod
+    def from_record(cls, fields: Json) -> Self:
+        grant = replace(cls(**fields), access=Access(fields["access"]))
+        if grant.access is Access.SHARE and min(fields["memory_bytes"], grant.compute_percent or 1) <= 0:
+            raise ValueError("a share has no limit")
+        return grant
 
     def env(self) -> list[str]:
         return [f"GPU_GRANT_{self.id.upper()}_{key.upper()}={value}" for key, value in self._limits().items()]
@@ -47,13 +65,35 @@ class Grant:
         }
 
 
+G = TypeVar("G", bound=BaseGrant)
+
+
 @dataclass(frozen=True)
-class Plan:
+class Plan(Generic[G]):
     """All that a prepared claim is entitled to. It holds nothing that a reboot can change."""
 
     claim: ClaimRef
-    grants: tuple[Grant, ...]
+    grants: tuple[G, ...]
 
     @property
     def grant_ids(self) -> list[str]:
         return [grant.id for grant in self.grants]
+
+
+def grant_ids_of(claim: Claim) -> list[str]:
+    """Must never change: the kubelet keeps every CDI ID that it was given, across restarts and upgrades.
+
+    A new allocation gives new IDs, since runtimes may still have the old ones' content in their cache.
+    """
+    identities = (
+        f"{claim.ref.uid} {position} {result.request} {result.device} {result.share_id or ''}"
+        for position, result in enumerate(claim.results)
+    )
+    return [hashlib.sha256(identity.encode()).hexdigest()[:16] for identity in identities]
+
+
+def claim_named_in(grant_file: bytes, uid: str) -> ClaimRef | None:
+    found = re.search(r"^claim=(.*)/(.*)$", grant_file.decode(errors="replace"), re.MULTILINE)
+    with suppress(ClaimError):
+        return ClaimRef(found[1], found[2], uid) if found else None
+    return None

@@ -1,18 +1,12 @@
-"""What a node has: its GPUs, and the parts of the NVIDIA driver that containers need."""
+"""What a node has: its GPUs, their faults, and the parts of the NVIDIA driver that containers need."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.model.devices import DeviceNode, Gpu
 
 # Fixed by the kernel module for /dev/nvidiaN and /dev/nvidiactl; other nodes' majors are dynamic.
 NVIDIA_MAJOR = 195
-
-
-@dataclass(frozen=True)
-class DeviceNode:
-    path: str
-    major: int
-    minor: int
 
 
 @dataclass(frozen=True)
@@ -31,8 +25,17 @@ class DriverFiles:
 
 
 @dataclass(frozen=True)
+class Fault:
+    reason: str
+    """Fit for a taint's value and a metric's label."""
+    message: str
+
+
+@dataclass(frozen=True)
 class Inventory:
     gpus: tuple[Gpu, ...] = ()
     files: DriverFiles = field(default_factory=DriverFiles)
     problem: str | None = None
     """Why some or all of the node's GPUs are missing here. None on a node that simply has none."""
+    faults: Mapping[str, Fault] = field(default_factory=dict)
+    """By UUID."""

@@ -1,5 +1,6 @@
-"""/metrics, /healthz and /readyz."""
+"""/metrics, /healthz, /readyz and /doctor."""
 
+import json
 import socket
 import threading
 from collections.abc import Callable, Mapping
@@ -15,7 +16,12 @@ Probe = Callable[[], str | None]
 """Returns what is wrong, if anything."""
 
 
-def start_http(address: tuple[str, int], metrics: CollectorRegistry, probes: Mapping[str, Probe]) -> None:
+def start_http(
+    address: tuple[str, int],
+    metrics: CollectorRegistry,
+    probes: Mapping[str, Probe],
+    doctor: Callable[[], object],
+) -> None:
     """Serve until the process ends. An empty host means every address, of both IP versions."""
 
     class Handler(MetricsHandler):
@@ -26,16 +32,18 @@ def start_http(address: tuple[str, int], metrics: CollectorRegistry, probes: Map
             path = urlsplit(self.path).path
             if path == "/metrics":
                 super().do_GET()
+            elif path == "/doctor":
+                self._reply(HTTPStatus.OK, json.dumps(doctor()), "application/json")
             elif path not in probes:
-                self._reply(HTTPStatus.NOT_FOUND, f"try /metrics, {', '.join(probes)}")
+                self._reply(HTTPStatus.NOT_FOUND, f"try /metrics, /doctor, {', '.join(probes)}")
             elif problem := probes[path]():
                 self._reply(HTTPStatus.SERVICE_UNAVAILABLE, problem)
             else:
                 self._reply(HTTPStatus.OK, "ok")
 
-        def _reply(self, status: HTTPStatus, text: str) -> None:
+        def _reply(self, status: HTTPStatus, text: str, kind: str = "text/plain") -> None:
             self.send_response(status)
-            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            self.send_header("Content-Type", f"{kind}; charset=utf-8")
             self.end_headers()
             self.wfile.write(f"{text}\n".encode())
 

@@ -11,10 +11,6 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.gpus = Gauge("dra_gpu_devices", "GPUs that the node offers.", registry=registry)
-        self.sharing = Gauge(
-            "dra_gpu_sharing_enabled", "1 if GPUs are offered as shareable.", registry=registry
-        )
         self.ready = Gauge("dra_gpu_ready", "1 if /readyz succeeds.", registry=registry)
         self.prepared = Gauge("dra_gpu_prepared_claims", "Claims prepared on the node.", registry=registry)
         durations = Histogram(
@@ -30,6 +26,9 @@ class Metrics:
         self._writes = Counter(
             "dra_gpu_slice_writes", "Writes to ResourceSlices.", ["verb"], registry=registry
         )
+        self._repairs = Counter(
+            "dra_gpu_claim_repairs", "Claims mended or removed without a call.", ["action"], registry=registry
+        )
         self._durations = {operation: durations.labels(operation) for operation in ("prepare", "unprepare")}
         # increase() misses the first step of a series that did not start at 0.
         for reason in Reason:
@@ -38,6 +37,8 @@ class Metrics:
             self._errors.labels("unprepare", reason)
         for verb in ("create", "update", "delete"):
             self._writes.labels(verb)
+        for action in ("restored", "rebuilt", "swept"):
+            self._repairs.labels(action)
 
     def observe_claim(self, operation: str, seconds: float, failure: Reason | None) -> None:
         self._durations[operation].observe(seconds)
@@ -46,3 +47,6 @@ class Metrics:
 
     def count_slice_write(self, verb: str) -> None:
         self._writes.labels(verb).inc()
+
+    def count_repair(self, action: str) -> None:
+        self._repairs.labels(action).inc()

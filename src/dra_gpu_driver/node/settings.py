@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.publish.features import Placeholders
+
+
+class Sockets(NamedTuple):
+    dra: Path
+    registration: Path
 
 
 @dataclass(frozen=True)
@@ -15,27 +19,19 @@ class Settings:
     kubelet_dir: Path
     """Absolute, and the same here as on the host: the kubelet and the runtime are given paths below it."""
     cdi_dir: Path
-    driver_root: Path
-    """Absolute, as the host sees it."""
+    driver_root: Path | None
+    """Absolute, as the host sees it. None for the usual places."""
     host_root: Path
     sysfs_root: Path
     slots: int
     placeholders: Placeholders
     over_limit: Literal["kill", "report"]
+    ignore_xids: frozenset[int]
     http_address: tuple[str, int] | None
 
-    @property
-    def plugin_dir(self) -> Path:
-        return self.kubelet_dir / "plugins" / DRIVER_NAME
+    def plugin_dir(self, driver: str) -> Path:
+        return self.kubelet_dir / "plugins" / driver
 
-    @property
-    def claims_dir(self) -> Path:
-        return self.plugin_dir / "claims"
-
-    @property
-    def dra_socket(self) -> Path:
-        return self.plugin_dir / "dra.sock"
-
-    @property
-    def registration_socket(self) -> Path:
-        return self.kubelet_dir / "plugins_registry" / f"{DRIVER_NAME}-reg.sock"
+    def sockets(self, driver: str, suffix: str) -> Sockets:
+        registry = self.kubelet_dir / "plugins_registry"
+        return Sockets(self.plugin_dir(driver) / f"dra{suffix}.sock", registry / f"{driver}{suffix}-reg.sock")

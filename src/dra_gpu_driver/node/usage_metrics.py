@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dra_gpu_driver.model.grants import Grant
 from dra_gpu_driver.node.holders import Holders
 from dra_gpu_driver.node.watchdog import Watchdog
 from dra_gpu_driver.prepare.store import ClaimStore
@@ -23,7 +24,7 @@ _GAUGES = {
 
 
 class UsageCollector(Collector):
-    def __init__(self, store: ClaimStore, watchdog: Watchdog, holders: Holders) -> None:
+    def __init__(self, store: ClaimStore[Grant], watchdog: Watchdog, holders: Holders) -> None:
         self._store = store
         self._watchdog = watchdog
         self._holders = holders
@@ -46,7 +47,7 @@ class UsageCollector(Collector):
         uses = use_by_grant(latest.processes, latest.grants)
         over = {grant_id for overuse in latest.overuses for grant_id in overuse.grant_ids}
         values: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(float) for name in _GAUGES}
-        for plan in self._store.plans():
+        for plan in self._store.bookings.plans():
             for grant in plan.grants:
                 # Two shares of one request can be on one GPU, and then have the same labels.
                 labels = (grant.gpu_uuid, plan.claim.namespace, plan.claim.name, grant.request)

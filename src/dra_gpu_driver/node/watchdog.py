@@ -4,17 +4,20 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePosixPath
-from typing import NoReturn
+from typing import TypeVar
 
 from dra_gpu_driver.hardware import procfs
+from dra_gpu_driver.hardware.monitor import PROBE_SECONDS, Monitor
 from dra_gpu_driver.hardware.nvml_use import limit_cgroup, read_processes
 from dra_gpu_driver.model.claims import ClaimRef
-from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.model.devices import DeviceType, Gpu
 from dra_gpu_driver.model.errors import DriverError
-from dra_gpu_driver.model.grants import Grant, Plan
+from dra_gpu_driver.model.grants import Grant
 from dra_gpu_driver.model.processes import GpuProcess
 from dra_gpu_driver.model.quantity import MIB
 from dra_gpu_driver.node.settings import Settings
@@ -24,7 +27,10 @@ from dra_gpu_driver.usage.live import Overuse, find_overuse, limit_of
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 ROUND_SECONDS = 5
+_ANSWER_SECONDS = PROBE_SECONDS + 2
 _REPEAT_WARNING_SECONDS = 600
 
 
@@ -37,37 +43,31 @@ class Round:
 
 class Watchdog:
     def __init__(
-        self, settings: Settings, store: ClaimStore, warn: Callable[[ClaimRef, str, str], None]
+        self,
+        settings: Settings,
+        store: ClaimStore[Grant],
+        monitor: Monitor,
+        warn: Callable[[ClaimRef, str, str], None],
     ) -> None:
         """`warn` takes a claim, a reason and a message, and must not wait for the API server."""
         self._settings = settings
         self._store = store
+        self._monitor = monitor
         self._warn = warn
+        self._judge = Judge({})
         self._procfs_root = settings.host_root / "proc"
         self._limited_cgroups: set[tuple[str, PurePosixPath, int]] = set()
         self._warned_at: dict[object, float] = {}
         self.latest = Round()
         self.kills = 0
 
-    def watch(
-        self, gpus: Sequence[Gpu], nvml_session: Callable[[], AbstractContextManager[None]]
-    ) -> NoReturn:
-        judge = Judge({gpu.uuid: gpu.memory_bytes for gpu in gpus})
-        claims = procfs.source_of(self._settings.claims_dir)
-        while True:
+    def check(self, gpus: Sequence[Gpu]) -> None:
+        """One round."""
+        if not (plans := self._store.bookings.plans()):
             self.latest = Round()
-            time.sleep(ROUND_SECONDS)
-            try:
-                # NVML is let go of on a node without claims, so that its GPUs can be reset.
-                if self._store.plans():
-                    with nvml_session():
-                        while plans := self._store.plans():
-                            self._check(plans, gpus, claims, judge)
-                            time.sleep(ROUND_SECONDS)
-            except DriverError as error:
-                self._log_rarely(error)
-
-    def _check(self, plans: Sequence[Plan], gpus: Sequence[Gpu], claims: procfs.Source, judge: Judge) -> None:
+            return
+        claims = procfs.source_of(self._store.claims_dir)
+        self._judge.gpu_memory_bytes = {gpu.uuid: gpu.memory_bytes for gpu in gpus}
         grants = {grant.id: grant for plan in plans for grant in plan.grants}
         owners = {grant.id: plan.claim for plan in plans for grant in plan.grants}
         identified = [self._identify(process, claims, grants) for process in self._read_processes(gpus)]
@@ -75,7 +75,6 @@ class Watchdog:
         overuses = find_overuse(processes, grants)
         self.latest = Round(grants, processes, overuses)
         self._limit_cgroups(identified, grants)
-        self._store.shrink_ledgers()
 
         def warn(overuse: Overuse, reason: str, message: str) -> None:
             figures = f"{overuse.used_bytes // MIB} MiB of {overuse.gpu_uuid} are in use, and the limit is"
@@ -85,7 +84,7 @@ class Watchdog:
         for overuse in overuses:
             if self._is_news(overuse.grant_ids):
                 warn(overuse, "GPUMemoryOverLimit", "Use less GPU memory, or claim more.")
-        for overuse, process in judge.to_end(overuses, grants, time.monotonic()):
+        for overuse, process in self._judge.to_end(overuses, grants, time.monotonic()):
             if self._settings.over_limit == "kill" and self._kill(process, claims, grants):
                 warn(
                     overuse,
@@ -94,9 +93,26 @@ class Watchdog:
                 )
 
     def _read_processes(self, gpus: Sequence[Gpu]) -> Iterator[GpuProcess]:
-        for gpu in gpus:
+        # A card in MIG mode would list its instances' processes once more.
+        questions = [
+            self._monitor.ask(
+                str(gpu.attributes.get("parentUUID", gpu.uuid)),
+                partial(read_processes, gpu.uuid, ROUND_SECONDS),
+            )
+            for gpu in gpus
+            if gpu.type is not DeviceType.MIG_PARENT
+        ]
+        for processes in self._answers(questions):
+            yield from processes
+
+    def _answers(self, questions: Sequence[Future[T] | None]) -> Iterator[T]:
+        """A card that fails or hangs is left out of this round."""
+        answered, late = wait(list(filter(None, questions)), _ANSWER_SECONDS)
+        for question in late:
+            question.cancel()
+        for question in answered:
             try:
-                yield from read_processes(gpu.uuid, ROUND_SECONDS)
+                yield question.result()
             except DriverError as error:
                 self._log_rarely(error)
 
@@ -133,12 +149,15 @@ class Watchdog:
             if cgroup and not others and (limit := limit_of(grant_ids, grants))
         }
         self._limited_cgroups &= wanted
-        for gpu_uuid, cgroup, limit in wanted - self._limited_cgroups:
-            try:
-                limit_cgroup(gpu_uuid, self._settings.sysfs_root / "fs/cgroup" / cgroup, limit)
-                self._limited_cgroups.add((gpu_uuid, cgroup, limit))
-            except DriverError as error:
-                self._log_rarely(error)
+
+        def apply(gpu_uuid: str, cgroup: PurePosixPath, limit: int) -> tuple[str, PurePosixPath, int]:
+            limit_cgroup(gpu_uuid, self._settings.sysfs_root / "fs/cgroup" / cgroup, limit)
+            return gpu_uuid, cgroup, limit
+
+        questions = [
+            self._monitor.ask(new[0], partial(apply, *new)) for new in wanted - self._limited_cgroups
+        ]
+        self._limited_cgroups.update(self._answers(questions))
 
     def _is_news(self, topic: object) -> bool:
         now = time.monotonic()

@@ -18,10 +18,11 @@ def refuse_partial_all(
         if not (request.wants_all and results):
             continue
         given = {result.device for result in results}
+        sharing = bool(request.capacity) or any(result.on_shareable_device for result in results)
         absent = [
-            gpu.as_device(shareable=results[0].on_shareable_device, slots=slots)
+            gpu.as_device(shareable=sharing, slots=slots)
             for gpu in gpus
-            if gpu.device_name not in given
+            if gpu.divisible and gpu.device_name not in given
         ]
         candidates = [device for device in absent if _could_ever_fit(request, device)]
         if not candidates:

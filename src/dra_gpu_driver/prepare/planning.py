@@ -1,50 +1,33 @@
 """Claim + GPUs → plan, or the reason why there is none."""
 
-import hashlib
-import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from dra_gpu_driver.model.claims import Claim, Result
-from dra_gpu_driver.model.devices import (
-    COMPUTE,
-    DRIVER_NAME,
-    FULL_COMPUTE_PERCENT,
-    MEMORY,
-    PLACEHOLDER_PREFIX,
-    SLOTS,
-    Gpu,
-)
+from dra_gpu_driver.model.claims import Claim, ClaimRef, Result
+from dra_gpu_driver.model.devices import COMPUTE, FULL_COMPUTE_PERCENT, MEMORY, SLOTS, DeviceType, Gpu
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.model.grants import Access, Grant, Plan
+from dra_gpu_driver.model.grants import Access, Grant, Plan, grant_ids_of
+from dra_gpu_driver.prepare.provider import StillHeldError
 
 
-def plan_claim(claim: Claim, gpus: Mapping[str, Gpu], node_name: str) -> Plan:
+def plan_claim(claim: Claim, gpus: Mapping[str, Gpu]) -> Plan[Grant]:
     """`gpus` are the node's, by device name."""
-    if not claim.results:
-        raise ClaimError(
-            Reason.NOT_ALLOCATED,
-            f"the claim is not allocated to a device of {DRIVER_NAME}. "
-            "Let the scheduler place the pod: do not set spec.nodeName.",
-        )
-    _refuse_config(claim)
-    grants = []
-    for position, result in enumerate(claim.results):
-        gpu = _allocated_gpu(result, gpus, node_name)
-        access, memory_bytes, compute_percent = _entitlement(result, gpu)
-        grants.append(
-            Grant(
-                id=_grant_id(claim.ref.uid, position, result),
-                request=result.main_request,
-                device=result.device,
-                share_id=result.share_id,
-                gpu_uuid=gpu.uuid,
-                access=access,
-                memory_bytes=memory_bytes,
-                compute_percent=compute_percent,
-            )
-        )
+    grants = (
+        Grant(grant_id, result.main_request, result.device, result.share_id, *_entitlement(result, gpus))
+        for grant_id, result in zip(grant_ids_of(claim), claim.results, strict=True)
+    )
     return Plan(claim.ref, tuple(grants))
+
+
+def refuse_overcommit(own: Iterable[Grant], held: Iterable[tuple[ClaimRef, Grant]], gpu: Gpu) -> None:
+    """A force-deleted pod's claim is released while its containers still run."""
+    tenants = [(claim, grant) for claim, grant in held if grant.access is not Access.ADMIN]
+    wanted = [grant for grant in own if grant.access is not Access.ADMIN]
+    grants = [*wanted, *(grant for _, grant in tenants)]
+    memory_bytes = sum(grant.memory_bytes or gpu.memory_bytes for grant in grants)
+    compute_percent = sum(grant.compute_percent or 0 for grant in grants)
+    if wanted and tenants and (memory_bytes > gpu.memory_bytes or compute_percent > FULL_COMPUTE_PERCENT):
+        raise StillHeldError(gpu.device_name, [claim for claim, _ in tenants])
 
 
 def refuse_overbooking(claim: Claim, gpus: Mapping[str, Gpu]) -> None:
@@ -63,47 +46,32 @@ def refuse_overbooking(claim: Claim, gpus: Mapping[str, Gpu]) -> None:
                 )
 
 
-def _grant_id(claim_uid: str, position: int, result: Result) -> str:
-    """Must never change: the kubelet keeps every CDI ID that it was given, across restarts and upgrades.
-
-    A new allocation gives a new ID, since runtimes may still have the old one's content in their cache.
-    """
-    identity = f"{claim_uid} {position} {result.request} {result.device} {result.share_id or ''}"
-    return hashlib.sha256(identity.encode()).hexdigest()[:16]
-
-
-def _refuse_config(claim: Claim) -> None:
-    """There is nothing to configure, and a setting that is silently ignored would mislead its author."""
-    for config in claim.configs:
-        if config.parameters != {} and any(config.applies_to(result) for result in claim.results):
-            raise ClaimError(
-                Reason.BAD_CONFIG,
-                f"{DRIVER_NAME} takes no opaque config, but got {json.dumps(config.parameters)[:200]}. "
-                f"Remove it from the {'DeviceClass' if config.from_class else 'claim'}; "
-                "a share is asked for with capacity.requests.",
-            )
+def missing_gpu(device: str) -> ClaimError:
+    return ClaimError(
+        Reason.UNKNOWN_DEVICE,
+        f"it got {device}, but the node has no such working GPU. Create the pod and its claim again; "
+        "if the GPU should be here, see the plugin's log.",
+    )
 
 
-def _allocated_gpu(result: Result, gpus: Mapping[str, Gpu], node_name: str) -> Gpu:
-    if result.device.startswith(PLACEHOLDER_PREFIX):
-        raise ClaimError(
-            Reason.PLACEHOLDER,
-            f"request {result.request} got {result.device}, which is not a GPU. Use the DeviceClass "
-            f"{DRIVER_NAME}, or add this selector to yours: device.attributes['{DRIVER_NAME}'].type == 'gpu'",
-        )
-    if result.pool != node_name or result.device not in gpus:
+def _entitlement(result: Result, gpus: Mapping[str, Gpu]) -> tuple[str, Access, int | None, int | None]:
+    gpu = gpus.get(result.device)
+    if result.admin_access:
+        # Also for a GPU that has vanished since: that is when monitoring is needed most.
+        prefix, _, digits = result.device.partition("-")
+        return gpu.uuid if gpu else f"{prefix.upper()}-{digits}", Access.ADMIN, None, None
+    if gpu is None:
+        raise missing_gpu(result.device)
+    if gpu.type is DeviceType.MIG_PARENT:
         raise ClaimError(
             Reason.UNKNOWN_DEVICE,
-            f"request {result.request} got {result.device} of pool {result.pool}, but node {node_name} "
-            "has no such working GPU. Create the pod and its claim again; if the GPU should be here, "
-            "see the plugin's log.",
+            f"request {result.request} got {result.device}, which in MIG mode is only for admin access. "
+            "Ask for an instance, with the DeviceClass mig.dra.internal.",
         )
-    return gpus[result.device]
+    return gpu.uuid, *_limits(result, gpu)
 
 
-def _entitlement(result: Result, gpu: Gpu) -> tuple[Access, int | None, int | None]:
-    if result.admin_access:
-        return Access.ADMIN, None, None
+def _limits(result: Result, gpu: Gpu) -> tuple[Access, int | None, int | None]:
     if not result.on_shareable_device:
         return Access.WHOLE, None, None
     memory, compute, slots = (result.consumed.get(name, 0) for name in (MEMORY, COMPUTE, SLOTS))

@@ -1,68 +1,62 @@
 """Prepares and unprepares one claim."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from weakref import WeakValueDictionary
+from functools import partial
+from typing import Generic
 
 from dra_gpu_driver.kube.api import ApiError
 from dra_gpu_driver.kube.claims import ClaimReader
-from dra_gpu_driver.model.claims import ClaimRef, check_uid
+from dra_gpu_driver.model.claims import Claim, ClaimRef, check_uid
 from dra_gpu_driver.model.errors import ClaimError, Reason
-from dra_gpu_driver.model.grants import Plan
-from dra_gpu_driver.model.inventory import Inventory
-from dra_gpu_driver.prepare.cdi import SpecRenderer
-from dra_gpu_driver.prepare.completeness import refuse_partial_all
-from dra_gpu_driver.prepare.planning import plan_claim, refuse_overbooking
+from dra_gpu_driver.model.grants import G, Plan, grant_ids_of
+from dra_gpu_driver.prepare.provider import Provider, StillHeldError
 from dra_gpu_driver.prepare.store import ClaimStore
+from dra_gpu_driver.prepare.validation import refuse_unusable
 
 log = logging.getLogger(__name__)
 
+# A force-deleted pod's containers usually end within seconds, and the kubelet's next try is a minute away.
+_PATIENCE_SECONDS = 5
 
-class Preparer:
-    """Calls for one claim take turns; calls for different claims never wait for each other."""
 
-    def __init__(self, reader: ClaimReader, store: ClaimStore, node_name: str, slots: int) -> None:
+class Preparer(Generic[G]):
+    """Calls for one claim take turns; calls for different claims wait for each other only to book."""
+
+    def __init__(
+        self,
+        reader: ClaimReader,
+        store: ClaimStore[G],
+        provider: Callable[[], Provider[G]],
+        node_name: str,
+        on_blocked: Callable[[Sequence[str]], None],
+    ) -> None:
         self._reader = reader
         self._store = store
+        self._provider = provider
         self._node_name = node_name
-        self._slots = slots
-        self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._locks_guard = threading.Lock()
-        self.use(Inventory())
+        self._on_blocked = on_blocked
 
-    def use(self, inventory: Inventory) -> None:
-        # One assignment, so that a call in progress never mixes two inventories.
-        self._hardware = (
-            inventory,
-            {gpu.device_name: gpu for gpu in inventory.gpus},
-            SpecRenderer(inventory, self._store.limiter_dir),
-        )
-
-    def prepare(self, ref: ClaimRef, still_wanted: Callable[[], bool]) -> Plan:
+    def prepare(self, ref: ClaimRef, still_wanted: Callable[[], bool]) -> Plan[G]:
         """Safe to repeat: it restores lost files, and gives the same plan for the same allocation."""
+        store, directory = self._store, self._store.directory(ref.uid)
         with self._working_on(ref.uid):
             # A call that the kubelet gave up on may have been overtaken by the claim's last unprepare.
             if not still_wanted():
                 raise ClaimError(Reason.ABANDONED, "the kubelet stopped waiting")
-            inventory, gpus, renderer = self._hardware
-            if inventory.problem and not gpus:
-                raise ClaimError(Reason.NO_DRIVER, f"{inventory.problem} The kubelet will try again.")
+            provider = self._provider()
             claim = self._reader.claim(ref)
-            plan = plan_claim(claim, gpus, self._node_name)
-            directory = self._store.directory(ref.uid)
-            recorded = self._store.load(ref.uid)
-            if recorded and recorded.grant_ids == plan.grant_ids:
-                self._store.restore(recorded, renderer.render(recorded, directory))
-                return recorded
-            refuse_overbooking(claim, gpus)
-            refuse_partial_all(claim, gpus.values(), self._slots, self._reader.class_selectors)
-            if recorded:
-                self._store.remove(ref.uid)  # of an earlier allocation, whose unprepare never came
-            self._store.create(plan, renderer.render(plan, directory))
-            log.info("prepared %s (%s)", ref, ref.uid)
-            return plan
+            refuse_unusable(claim, store.driver, self._node_name)
+            if store.has_files(ref.uid):
+                if plan := recover_plan(store, provider, claim):
+                    store.restore(plan, provider.render(plan, directory))
+                    return plan
+                store.remove(ref.uid)  # of an earlier allocation, whose unprepare never came
+            store.bookings.drop(ref.uid)
+            return self._create(claim, provider)
 
     def unprepare(self, uid: str) -> None:
         """Succeeds for a claim that was never prepared, and must work without the API server."""
@@ -71,12 +65,32 @@ class Preparer:
             self._store.remove(uid)
         log.info("unprepared %s", uid)
 
+    def _create(self, claim: Claim, provider: Provider[G]) -> Plan[G]:
+        store, held, directory = self._store, self._store.bookings.on, self._store.directory(claim.ref.uid)
+        started, checked = time.monotonic(), False
+        while True:
+            try:
+                plan = provider.plan(claim, held, directory)
+                if not checked:
+                    provider.refuse_at_first_prepare(claim)
+                    checked = True
+                store.create(
+                    plan, provider.render(plan, directory), partial(provider.refuse_if_held, plan, held)
+                )
+            except StillHeldError as error:
+                waited = time.monotonic() - started
+                self._on_blocked([holder.uid for holder in error.holders])
+                if waited > _PATIENCE_SECONDS:
+                    raise
+                time.sleep(min(waited, 1) * random.random())
+            else:
+                log.info("prepared %s (%s)", claim.ref, claim.ref.uid)
+                return plan
+
     @contextmanager
     def _working_on(self, uid: str) -> Iterator[None]:
-        with self._locks_guard:
-            lock = self._locks.setdefault(uid, threading.Lock())
         try:
-            with lock:
+            with self._store.locks.claim(uid):
                 yield
         except ApiError as error:
             raise ClaimError(Reason.API_SERVER, f"{error}. The kubelet will try again.") from error
@@ -84,3 +98,15 @@ class Preparer:
             raise ClaimError(
                 Reason.STORAGE, f"cannot update its files on the node: {error}. Check that path and its disk."
             ) from error
+
+
+def recover_plan(store: ClaimStore[G], provider: Provider[G], claim: Claim) -> Plan[G] | None:
+    """The plan that the claim's present allocation was prepared with, if it was. Needs the claim's lock."""
+    uid, grant_ids = claim.ref.uid, grant_ids_of(claim)
+    if recorded := store.load(uid):
+        return recorded if recorded.grant_ids == grant_ids else None
+    if (remembered := store.bookings.get(uid)) and remembered.grant_ids == grant_ids:
+        return remembered
+    if any((store.directory(uid) / grant_id).exists() for grant_id in grant_ids):
+        return provider.plan(claim, store.bookings.on, store.directory(uid))
+    return None

@@ -1,163 +1,142 @@
 """A prepared claim's files. Each claim has its own, so no claim's cost or damage reaches another."""
 
 import logging
-import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic
 
-from dra_gpu_driver.built import BUILT
-from dra_gpu_driver.limiter import layout
+from dra_gpu_driver.model.claims import ClaimRef, Json
 from dra_gpu_driver.model.errors import ClaimError
-from dra_gpu_driver.model.grants import Access, Plan
-from dra_gpu_driver.model.quantity import MIB
-from dra_gpu_driver.prepare.cdi import ledger_file_name, spec_file_name
+from dra_gpu_driver.model.grants import G, Plan, claim_named_in
+from dra_gpu_driver.model.names import is_dns_label
+from dra_gpu_driver.prepare.bookings import Bookings
+from dra_gpu_driver.prepare.files import File, draft_of, names_in, restore, write, write_draft
+from dra_gpu_driver.prepare.locks import Locks
+from dra_gpu_driver.prepare.provider import Rendered, StillHeldError
 from dra_gpu_driver.prepare.record import DamagedRecordError, decode_record, encode_record
+from dra_gpu_driver.prepare.specs import spec_file_name
 
 log = logging.getLogger(__name__)
 
-_RECORD = "record.json"
+RECORD = "record.json"
 
 
-class _File(NamedTuple):
-    path: Path
-    content: bytes
-    mode: int
-    sync: bool = False
+class ClaimStore(Generic[G]):
+    """Whoever names a claim must have checked its UID, and must hold `locks.claim` to change it.
 
+    The record is written first and removed last, and the spec the other way round. So wherever the plugin
+    is killed, what is left can be traced to its claim, and a runtime never finds a spec without its mounts.
+    """
 
-class ClaimStore:
-    """Callers must hold the claim's lock, and must have checked its UID."""
-
-    def __init__(self, claims_dir: Path, limiter_dir: Path, cdi_dir: Path) -> None:
-        self._claims_dir = claims_dir
-        self.limiter_dir = limiter_dir
+    def __init__(
+        self, driver: str, plugin_dir: Path, cdi_dir: Path, decode_grant: Callable[[Json], G]
+    ) -> None:
+        self.driver = driver
+        self.claims_dir = plugin_dir / "claims"
+        self.locks = Locks(plugin_dir / "claims.lock")
+        self.bookings: Bookings[G] = Bookings()
         self._cdi_dir = cdi_dir
-        self._plans: dict[str, Plan] = {}
-
-    def open(self) -> None:
-        """Once, before any claim is worked on. Running containers keep the limiter that they have mounted."""
-        for file in (
-            _File(self.limiter_dir / layout.LIBRARY, (BUILT / layout.LIBRARY).read_bytes(), 0o555, sync=True),
-            _File(self.limiter_dir / layout.PRELOAD_LIST, layout.PRELOAD_CONTENT, 0o444, sync=True),
-        ):
-            if not _is_written(file):
-                _write(file)
-        for record in self._claims_dir.glob(f"*/{_RECORD}"):
-            try:
-                if plan := self.load(record.parent.name):
-                    self._plans[plan.claim.uid] = plan
-            except (ClaimError, OSError) as error:
-                log.error("cannot read %s: %s", record, error)
+        self._decode_grant = decode_grant
 
     def directory(self, uid: str) -> Path:
-        return self._claims_dir / uid
+        return self.claims_dir / uid
 
-    def plans(self) -> list[Plan]:
-        """Of all prepared claims. Needs no lock."""
-        return list(self._plans.values())
+    def uids_with_files(self) -> set[str]:
+        before, _, after = spec_file_name(self.driver, "/").partition("/")
+        specs = (name for name in names_in(self._cdi_dir) if name.startswith(before))
+        uids = names_in(self.claims_dir) | {name.removeprefix(before).partition(after)[0] for name in specs}
+        return set(filter(is_dns_label, uids))
 
-    def shrink_ledgers(self) -> None:
-        """Tenants can write to them, and must not fill the node's disk that way. Needs no lock."""
-        size = len(layout.EMPTY_LEDGER)
-        for plan in self.plans():
-            for ledger in self._ledgers(plan):
-                with suppress(OSError):
-                    status = ledger.stat()
-                    if status.st_size > size or status.st_blocks * 512 > MIB:
-                        os.truncate(ledger, size)
+    def has_files(self, uid: str) -> bool:
+        return self.directory(uid).exists() or self.spec_path(uid).exists()
 
-    def load(self, uid: str) -> Plan | None:
-        path = self.directory(uid) / _RECORD
+    def has_record(self, uid: str) -> bool:
+        return (self.directory(uid) / RECORD).exists()
+
+    def spec_path(self, uid: str) -> Path:
+        return self._cdi_dir / spec_file_name(self.driver, uid)
+
+    def reread(self) -> None:
+        """Learn what another plugin has prepared and unprepared. A damaged record keeps its booking."""
+        with self.bookings.mutex:
+            uids = self.uids_with_files()
+            for uid in {plan.claim.uid for plan in self.bookings.plans()} - uids:
+                self.bookings.drop(uid)
+            for uid in uids:
+                with suppress(OSError, DamagedRecordError, ClaimError):
+                    self.bookings.put(self._read(uid))
+
+    def load(self, uid: str) -> Plan[G] | None:
         try:
-            return decode_record(path.read_bytes())
-        except FileNotFoundError:
+            return self._read(uid)
+        except (FileNotFoundError, NotADirectoryError):
             return None
         except DamagedRecordError as error:
+            path = self.directory(uid) / RECORD
             aside = path.replace(path.with_suffix(".damaged"))
             log.error("set aside the damaged record %s (%s); it is rebuilt from the claim", aside, error)
             return None
 
-    def create(self, plan: Plan, spec: bytes) -> None:
-        """Leaves nothing behind if it fails."""
+    def trace(self, uid: str) -> ClaimRef | None:
+        """Which claim the files are of, also if the record is lost."""
+        with suppress(OSError, DamagedRecordError):
+            return self._read(uid).claim
+        if plan := self.bookings.get(uid):
+            return plan.claim
+        grants = (path for path in self.directory(uid).glob("*") if not path.suffix)
+        return next(filter(None, (claim_named_in(path.read_bytes(), uid) for path in grants)), None)
+
+    def create(self, plan: Plan[G], rendered: Rendered, refuse_if_held: Callable[[], None]) -> None:
+        """For a claim that has no files. Leaves none if it fails."""
+        record = self._record(plan)
         try:
-            for file in self._files(plan, spec):
-                _write(file)
-        except OSError:
+            draft = write_draft(record)
+            with self.locks.node() as changed_hands:
+                if changed_hands:
+                    self.reread()
+                try:
+                    refuse_if_held()
+                except StillHeldError:
+                    self.reread()  # unprepare does not take the node's lock
+                    refuse_if_held()
+                draft.replace(record.path)
+                self.bookings.put(plan)
+            for file in (*rendered.files, self._spec(plan, rendered)):
+                write(file)
+        except (OSError, StillHeldError):
             with suppress(OSError):
                 self.remove(plan.claim.uid)
             raise
-        self._plans[plan.claim.uid] = plan
 
-    def restore(self, plan: Plan, spec: bytes) -> None:
-        """Write only what is lost or outdated: a file that is right keeps its inode, and so its mounts."""
-        ledgers = self._ledgers(plan)
-        for file in self._files(plan, spec):
-            if not (file.path.exists() if file.path in ledgers else _is_written(file)):
-                _write(file)
-        self._plans[plan.claim.uid] = plan
+    def restore(self, plan: Plan[G], rendered: Rendered) -> bool:
+        """Write what is lost or outdated. True if there was any."""
+        self.bookings.put(plan)
+        return sum(map(restore, (self._record(plan), *rendered.files, self._spec(plan, rendered)))) > 0
 
-    def remove(self, uid: str) -> None:
-        spec = self._cdi_dir / spec_file_name(uid)
-        for path in (spec, _draft(spec)):
+    def remove_spec(self, uid: str) -> None:
+        for path in (spec := self.spec_path(uid), draft_of(spec)):
             with suppress(FileNotFoundError, NotADirectoryError):
                 path.unlink()
+
+    def remove(self, uid: str) -> None:
+        self.remove_spec(uid)
         directory = self.directory(uid)
+        for name in sorted(names_in(directory), key=RECORD.__eq__):
+            (directory / name).unlink()
         with suppress(FileNotFoundError):
-            for path in directory.iterdir():
-                path.unlink()
             directory.rmdir()
-        self._plans.pop(uid, None)
+        self.bookings.drop(uid)
 
-    def _files(self, plan: Plan, spec: bytes) -> Iterator[_File]:
-        """The spec comes last, so that a runtime never finds one whose mounts are missing.
+    def _read(self, uid: str) -> Plan[G]:
+        plan = decode_record((self.directory(uid) / RECORD).read_bytes(), self._decode_grant)
+        if plan.claim.uid != uid:
+            raise DamagedRecordError(f"it is of claim {plan.claim.uid}")
+        return plan
 
-        Only the record is synced: after a power loss the kubelet prepares again, which restores the rest.
-        """
-        directory = self.directory(plan.claim.uid)
-        yield _File(directory / _RECORD, encode_record(plan), 0o600, sync=True)
-        for grant in plan.grants:
-            yield _File(directory / grant.id, grant.file_content(plan.claim), 0o444)
-        for ledger in self._ledgers(plan):
-            yield _File(ledger, layout.EMPTY_LEDGER, 0o666)
-        yield _File(self._cdi_dir / spec_file_name(plan.claim.uid), spec, 0o644)
+    def _record(self, plan: Plan[G]) -> File:
+        """Only this is synced: the rest can be made from it."""
+        return File(self.directory(plan.claim.uid) / RECORD, encode_record(plan), 0o600, sync=True)
 
-    def _ledgers(self, plan: Plan) -> list[Path]:
-        shares = (grant for grant in plan.grants if grant.access is Access.SHARE)
-        return [self.directory(plan.claim.uid) / ledger_file_name(grant) for grant in shares]
-
-
-def _draft(path: Path) -> Path:
-    """Runtimes ignore files with this ending, and notice a rename only within their directory."""
-    return path.with_name(f"{path.name}.tmp")
-
-
-def _is_written(file: _File) -> bool:
-    try:
-        return file.path.read_bytes() == file.content
-    except FileNotFoundError:
-        return False
-
-
-def _write(file: _File) -> None:
-    """Readers see the old content or the new, never a part.
-
-    With bare descriptors: each system call hands the interpreter to another thread, which slows a burst.
-    """
-    draft, flags = _draft(file.path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    try:
-        descriptor = os.open(draft, flags, 0o600)
-    except FileNotFoundError:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(draft, flags, 0o600)
-    try:
-        written = 0
-        while written < len(file.content):
-            written += os.write(descriptor, file.content[written:])
-        os.fchmod(descriptor, file.mode)
-        if file.sync:
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    draft.replace(file.path)
+    def _spec(self, plan: Plan[G], rendered: Rendered) -> File:
+        return File(self.spec_path(plan.claim.uid), rendered.spec, 0o644)

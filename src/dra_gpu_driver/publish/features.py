@@ -5,8 +5,8 @@ import re
 
 from dra_gpu_driver.kube.api import RESOURCE_API, Api
 from dra_gpu_driver.model.claims import Json
-from dra_gpu_driver.model.devices import DRIVER_NAME
-from dra_gpu_driver.publish.slices import PLACEHOLDER_TAINT, Layout
+from dra_gpu_driver.model.devices import DRIVER_NAME, Device
+from dra_gpu_driver.publish.slices import PLACEHOLDER_TAINT, Layout, encode_device
 
 # The scheduler's index bug is fixed in 1.35, but a scheduler may be one version behind its API server.
 _FIRST_MINOR_WITHOUT_PLACEHOLDERS = 36
@@ -18,7 +18,7 @@ class Placeholders(enum.StrEnum):
     OFF = "off"
 
 
-def choose_layout(api: Api, node_name: str, slots: int, placeholders: Placeholders) -> Layout:
+def choose_layout(api: Api, node_name: str, placeholders: Placeholders) -> Layout:
     """The API server silently drops the fields of gates that are off, so a dry run shows which are on."""
     probe = {
         "metadata": {"generateName": f"{DRIVER_NAME}-probe-"},
@@ -26,7 +26,7 @@ def choose_layout(api: Api, node_name: str, slots: int, placeholders: Placeholde
             "driver": DRIVER_NAME,
             "nodeName": node_name,
             "pool": {"name": node_name, "generation": 1, "resourceSliceCount": 1},
-            "devices": [{"name": "probe", "allowMultipleAllocations": True, "taints": [PLACEHOLDER_TAINT]}],
+            "devices": [encode_device(Device("probe", {}, {}, shareable=True, taint=PLACEHOLDER_TAINT))],
         },
     }
     kept = api.create(f"{RESOURCE_API}/resourceslices", probe, dry_run=True)["spec"]["devices"][0]
@@ -34,7 +34,7 @@ def choose_layout(api: Api, node_name: str, slots: int, placeholders: Placeholde
     wanted = placeholders is Placeholders.ON or (
         placeholders is Placeholders.AUTO and may_have_index_bug(api.get("/version"))
     )
-    return Layout(sharing, slots, placeholders=sharing and wanted, taints="taints" in kept)
+    return Layout(sharing, placeholders=sharing and wanted, taints="taints" in kept)
 
 
 def may_have_index_bug(server_version: Json) -> bool:

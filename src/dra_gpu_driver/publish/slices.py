@@ -1,19 +1,10 @@
-"""GPUs → the devices of the node's ResourceSlices."""
+"""Devices → the contents of the node's ResourceSlices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dra_gpu_driver.model.claims import Json
-from dra_gpu_driver.model.devices import (
-    COMPUTE,
-    MEMORY,
-    PLACEHOLDER_PREFIX,
-    SLOTS,
-    Attribute,
-    Device,
-    Gpu,
-    Version,
-)
+from dra_gpu_driver.model.devices import MEMORY, PLACEHOLDER_PREFIX, SLOTS, Attribute, Device, Taint, Version
 from dra_gpu_driver.model.quantity import MIB
 
 # The 1.34 scheduler checks a request's k-th pick against the k-th device of the slice, whichever device it
@@ -23,30 +14,25 @@ PLACEHOLDERS_PER_SLICE = 32
 # Should a careless class hand placeholders out, they still must not fill up, or they would block the node.
 _PLACEHOLDER_HEADROOM = 1024
 _PLACEHOLDER_VALUES: dict[type, Attribute] = {str: "placeholder", int: -1, Version: Version("0.0.0")}
-PLACEHOLDER_TAINT = {"key": "gpu.dra.internal/placeholder", "effect": "NoSchedule"}
+PLACEHOLDER_TAINT = Taint("gpu.dra.internal/placeholder")
 # A slice with taints holds at most 64 devices.
-_GPUS_PER_SLICE = 64 - PLACEHOLDERS_PER_SLICE
+_DEVICES_PER_SLICE = 64 - PLACEHOLDERS_PER_SLICE
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How GPUs are offered on this cluster."""
+    """How devices can be offered on this cluster."""
 
     sharing: bool
-    slots: int
     placeholders: bool
     taints: bool
 
 
-def slice_contents(gpus: Sequence[Gpu], layout: Layout) -> list[list[Json]]:
-    """The devices of each slice. The scheduler takes the first that fits, so the order is the minors'."""
-    devices = [
-        gpu.as_device(shareable=layout.sharing, slots=layout.slots)
-        for gpu in sorted(gpus, key=lambda gpu: gpu.minor)
-    ]
+def slice_contents(devices: Sequence[Device], layout: Layout) -> list[list[Json]]:
+    """The devices of each slice, in the order given."""
     contents = []
-    for number, start in enumerate(range(0, len(devices), _GPUS_PER_SLICE)):
-        members = devices[start : start + _GPUS_PER_SLICE]
+    for number, start in enumerate(range(0, len(devices), _DEVICES_PER_SLICE)):
+        members = devices[start : start + _DEVICES_PER_SLICE]
         head = _placeholders(members, number, tainted=layout.taints) if layout.placeholders else []
         contents.append(head + [encode_device(device) for device in members])
     return contents
@@ -61,6 +47,9 @@ def encode_device(device: Device, headroom: int = 1) -> Json:
             for name, amount in device.capacity.items()
         },
     }
+    if device.taint:
+        value = {"value": device.taint.value} if device.taint.value else {}
+        encoded["taints"] = [{"key": device.taint.key, **value, "effect": "NoSchedule"}]
     if device.shareable:
         encoded["allowMultipleAllocations"] = True
         for name, amount in device.capacity.items():
@@ -69,23 +58,26 @@ def encode_device(device: Device, headroom: int = 1) -> Json:
 
 
 def _placeholders(members: Sequence[Device], slice_number: int, *, tainted: bool) -> list[Json]:
-    # Every name that a GPU has, so that no selector fails on a placeholder before it is ruled out.
+    # Every name that a device has, so that no selector fails on a placeholder before it is ruled out.
     attributes = {
         name: _PLACEHOLDER_VALUES[type(value)]
         for device in members
         for name, value in device.attributes.items()
     }
-    capacity = {name: max(device.capacity[name] for device in members) for name in members[0].capacity}
+    names = dict.fromkeys(name for device in members for name in device.capacity)
+    capacity = {name: max(1, *(device.capacity.get(name, 0) for device in members)) for name in names}
+    taint = PLACEHOLDER_TAINT if tainted else None
     first = slice_number * PLACEHOLDERS_PER_SLICE
     return [
-        encode_device(Device(f"{PLACEHOLDER_PREFIX}{n}", attributes, capacity, True), _PLACEHOLDER_HEADROOM)
-        | ({"taints": [PLACEHOLDER_TAINT]} if tainted else {})
+        encode_device(
+            Device(f"{PLACEHOLDER_PREFIX}{n}", attributes, capacity, True, taint), _PLACEHOLDER_HEADROOM
+        )
         for n in range(first, first + PLACEHOLDERS_PER_SLICE)
     ]
 
 
 def _request_policy(name: str, amount: int) -> Json:
-    default, step = {MEMORY: (amount, MIB), COMPUTE: (0, 1), SLOTS: (1, 1)}[name]
+    default, step = {MEMORY: (amount, MIB), SLOTS: (1, 1)}.get(name, (0, 1))
     # From 0, so that admin access can ask for nothing and fit on a full GPU.
     valid_range = {"min": "0", "max": _encode_amount(name, amount), "step": _encode_amount(name, step)}
     return {"default": _encode_amount(name, default), "validRange": valid_range}

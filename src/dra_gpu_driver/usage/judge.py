@@ -14,7 +14,7 @@ _GRACE_SECONDS = 30
 
 class Judge:
     def __init__(self, gpu_memory_bytes: Mapping[str, int]) -> None:
-        self._gpu_memory_bytes = gpu_memory_bytes
+        self.gpu_memory_bytes = gpu_memory_bytes
         self._far_over_since: dict[frozenset[str], float] = {}
 
     def to_end(
@@ -37,7 +37,7 @@ class Judge:
     ) -> bool:
         """Memory that nobody has booked is no one's loss."""
         shares = [g for g in grants.values() if g.gpu_uuid == overuse.gpu_uuid and g.access is Access.SHARE]
-        unbooked = self._gpu_memory_bytes[overuse.gpu_uuid] - sum(share.memory_bytes or 0 for share in shares)
+        unbooked = self.gpu_memory_bytes[overuse.gpu_uuid] - sum(share.memory_bytes or 0 for share in shares)
         here = [each for each in overuses if each.gpu_uuid == overuse.gpu_uuid]
         outermost = [each for each in here if not any(each.grant_ids < other.grant_ids for other in here)]
         has_neighbour = any(share.id not in overuse.grant_ids for share in shares)

@@ -56,7 +56,7 @@ def _populate_dev() -> None:
     _cover(Path("/dev"))
     for source in (*(machine_dev / name for name in _PLAIN_DEVICES), *(NODE_DRIVER_ROOT / "dev").iterdir()):
         target = Path("/dev", source.name)
-        target.touch()
+        (target.mkdir if source.is_dir() else target.touch)()
         mount(source, target, flags=BIND)
     _cover(machine_dev)
     for name in ("pts", "shm"):

@@ -1,6 +1,5 @@
 """Writes a directory that looks like an installed NVIDIA driver."""
 
-import enum
 import shutil
 import uuid
 from collections.abc import Sequence
@@ -8,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dra_gpu_driver.built import BUILT
-from dra_gpu_driver.lab.simulator.profiles import Profile
+from dra_gpu_driver.lab.simulator.condition import Board, write_capabilities
+from dra_gpu_driver.lab.simulator.profiles import Links, Profile
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.quantity import MIB
 
@@ -16,17 +16,10 @@ _DRIVER_VERSION = "580.95.05"
 _CUDA_VERSION = 13000
 _NVML_BRAND_NVIDIA = 14
 _NVIDIA_VENDOR_ID = 0x10DE
+_NVSWITCH = 256
 _PCI_CLASS_3D = "0x030200"
 _DESCRIPTION_FILE = "simulated-gpus.txt"
 _DESCRIPTION_MARK = b"@SIMULATED-MACHINE@"
-
-
-class State(enum.IntEnum):
-    """Mirrors `enum gpu_state` in gpus.h."""
-
-    HEALTHY = 0
-    LOST = 1
-    IN_MIG_MODE = 2
 
 
 @dataclass(frozen=True)
@@ -35,16 +28,17 @@ class SimulatedGpu:
     uuid: str
     minor: int
     numa_node: int
-    state: State = State.HEALTHY
+    slot: int
+    """Its place in the machine. Unlike the minor, that stays the same after a reboot."""
 
     @property
     def pci_bus(self) -> int:
         """Each pair of GPUs sits behind one PCIe root, on the two buses after the root's own."""
-        return self.pcie_root_bus + 1 + self.minor % 2
+        return self.pcie_root_bus + 1 + self.slot % 2
 
     @property
     def pcie_root_bus(self) -> int:
-        return 0x18 + 4 * (self.minor // 2)
+        return 0x18 + 4 * (self.slot // 2)
 
 
 def assemble(profiles: Sequence[Profile], seed: str) -> list[SimulatedGpu]:
@@ -52,11 +46,12 @@ def assemble(profiles: Sequence[Profile], seed: str) -> list[SimulatedGpu]:
     return [
         SimulatedGpu(
             profile,
-            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{seed} {minor} {profile.product_name}')}",
-            minor=minor,
-            numa_node=int(minor // 2 * 4 >= len(profiles)),
+            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{seed} {slot} {profile.product_name}')}",
+            minor=slot,
+            numa_node=int(slot // 2 * 4 >= len(profiles)),
+            slot=slot,
         )
-        for minor, profile in enumerate(profiles)
+        for slot, profile in enumerate(profiles)
     ]
 
 
@@ -65,16 +60,26 @@ def write_driver_root(
 ) -> None:
     """Fill `root`, which must be new, empty, or an earlier simulated driver root."""
     if (root / _DESCRIPTION_FILE).exists():
-        for name in ("usr", "dev", "sys"):
+        for name in ("usr", "dev", "sys", "proc"):
             shutil.rmtree(root / name, ignore_errors=True)
     elif root.exists() and any(root.iterdir()):
         raise DriverError(f"{root} holds other files. Name a new or empty directory.")
     root.mkdir(parents=True, exist_ok=True)
-    description = _describe(gpus, driver_version)
-    (root / _DESCRIPTION_FILE).write_bytes(description)
-    _write_programs(root / "usr", description, driver_version)
+    (root / _DESCRIPTION_FILE).write_bytes(_describe(gpus, driver_version))
     _write_device_nodes(root / "dev", gpus)
     _write_sysfs(root / "sys", gpus)
+    write_capabilities(root, [gpu.minor for gpu in gpus if gpu.profile.mig_slice])
+    for gpu in gpus:
+        if gpu.profile.instances is not None:
+            Board(root, gpu.minor).partition(gpu.uuid, gpu.profile)
+    install_programs(root, gpus, driver_version)
+
+
+def install_programs(root: Path, gpus: Sequence[SimulatedGpu], driver_version: str = _DRIVER_VERSION) -> None:
+    """Replace the libraries and nvidia-smi, as an upgrade does. The GPUs stay as they are."""
+    description = _describe(gpus, driver_version)
+    shutil.rmtree(root / "usr", ignore_errors=True)
+    _write_programs(root / "usr", description, driver_version)
 
 
 def _describe(gpus: Sequence[SimulatedGpu], driver_version: str) -> bytes:
@@ -83,13 +88,21 @@ def _describe(gpus: Sequence[SimulatedGpu], driver_version: str) -> bytes:
     for gpu in gpus:
         profile = gpu.profile
         fields = (
-            *(gpu.minor, int(gpu.state), profile.nvml_architecture, _NVML_BRAND_NVIDIA),
-            *(gpu.pci_bus, profile.pci_device_id << 16 | _NVIDIA_VENDOR_ID),
-            *(*profile.compute_capability, profile.multiprocessors),
+            *(gpu.minor, profile.nvml_architecture, _NVML_BRAND_NVIDIA),
+            *(profile.pci_domain, gpu.pci_bus, profile.pci_device_id << 16 | _NVIDIA_VENDOR_ID),
+            _nvlink_peer_bus(gpu, gpus),
+            *(*profile.compute_capability, profile.multiprocessors, int(profile.unified_memory)),
             *(profile.total_mib * MIB, profile.reserved_mib * MIB, gpu.uuid, profile.product_name),
         )
         lines.append(" ".join(map(str, fields)) + "\n")
     return "".join(lines).encode()
+
+
+def _nvlink_peer_bus(gpu: SimulatedGpu, gpus: Sequence[SimulatedGpu]) -> int:
+    if gpu.profile.links is Links.SWITCH:
+        return _NVSWITCH
+    bridged = [other for other in gpus if other.profile.links is gpu.profile.links is Links.BRIDGE]
+    return next((other.pci_bus for other in bridged if other.slot == gpu.slot ^ 1), 0)
 
 
 def _write_programs(usr: Path, description: bytes, driver_version: str) -> None:
@@ -122,8 +135,9 @@ def _write_sysfs(sys: Path, gpus: Sequence[SimulatedGpu]) -> None:
     by_address = sys / "bus/pci/devices"
     by_address.mkdir(parents=True)
     for gpu in gpus:
-        address = f"0000:{gpu.pci_bus:02x}:00.0"
-        device = f"devices/pci0000:{gpu.pcie_root_bus:02x}/{address}"
+        domain = f"{gpu.profile.pci_domain:04x}"
+        address = f"{domain}:{gpu.pci_bus:02x}:00.0"
+        device = f"devices/pci{domain}:{gpu.pcie_root_bus:02x}/{address}"
         (sys / device).mkdir(parents=True)
         facts = {"numa_node": gpu.numa_node, "vendor": hex(_NVIDIA_VENDOR_ID), "class": _PCI_CLASS_3D}
         for name, value in facts.items():

@@ -21,8 +21,9 @@ static atomic_bool loaded;
 static struct gpu *gpus;
 static struct gpu *_Atomic by_device[MAX_DEVICES];
 
+/* By the digits alone: CUDA does not tell whether they follow "GPU-" or "MIG-". */
 static struct gpu *find(struct gpu *list, const char *uuid) {
-    while (list && strcmp(list->uuid, uuid) != 0)
+    while (list && strcmp(strchrnul(list->uuid, '-'), strchrnul(uuid, '-')) != 0)
         list = list->next;
     return list;
 }

@@ -40,9 +40,13 @@ static struct gpu *named_gpu(const char *entry) {
     return NULL;
 }
 
+/* Of a GPU in MIG mode, a process gets the first instance that it may open. */
 static void add_device(struct gpu *gpu) {
-    if (gpu->state == GPU_HEALTHY && device_count < MAX_GPUS)
-        devices[device_count++] = gpu;
+    struct gpu *usable = gpu->board->condition.mig_enabled ? NULL : gpu;
+    for (unsigned index = 0; !usable && index < MAX_INSTANCES; index++)
+        usable = mig_instance(gpu, index);
+    if (usable && !gpu_is_lost(gpu) && device_count < MAX_GPUS)
+        devices[device_count++] = usable;
 }
 
 status cuInit(unsigned flags) {
@@ -92,7 +96,7 @@ status cuDeviceGetName(char *name, int size, int device) {
 
 status cuDeviceGetPCIBusId(char *bus_id, int size, int device) {
     ENTER_DEVICE(device, bus_id && size > 0);
-    snprintf(bus_id, (size_t)size, "0000:%02X:00.0", devices[device]->pci_bus);
+    snprintf(bus_id, (size_t)size, "%04X:%02X:00.0", devices[device]->pci_domain, devices[device]->pci_bus);
     return CUDA_SUCCESS;
 }
 

@@ -3,12 +3,14 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -29,12 +31,18 @@ static void find_root(void) {
     *end = '\0';
 }
 
-static bool has_node(const char *name, int *opened) {
-    char path[PATH_MAX + 64];
-    snprintf(path, sizeof path, "%s/dev/%s", root, name);
-    if (opened)
-        *opened = open(path, O_RDWR | O_CLOEXEC);
+#define NODE_PATH(path, name) \
+    char path[PATH_MAX + 64]; \
+    snprintf(path, sizeof path, "%s/dev/%s", root, name)
+
+static bool has_node(const char *name) {
+    NODE_PATH(path, name);
     return access(path, F_OK) == 0;
+}
+
+int open_node(const char *name) {
+    NODE_PATH(path, name);
+    return open(path, O_RDWR | O_CLOEXEC);
 }
 
 /* The board is kept in the device node. Where a runtime has made that a real device, each process has its own. */
@@ -53,17 +61,19 @@ static void load(void) {
     find_root();
     struct machine *m = &the_machine;
     char *rest, *line = strtok_r(text, "\n", &rest);
-    m->driver_loaded = sscanf(line, "%31s %d", m->driver_version, &m->cuda_version) == 2 && has_node("nvidiactl", NULL);
+    m->driver_loaded = sscanf(line, "%31s %d", m->driver_version, &m->cuda_version) == 2 && has_node("nvidiactl");
     m->hides_pids = atoi(m->driver_version) < 550;
-    m->uvm_loaded = has_node("nvidia-uvm", NULL);
+    m->uvm_loaded = has_node("nvidia-uvm");
     while (m->gpu_count < MAX_GPUS && (line = strtok_r(NULL, "\n", &rest))) {
-        struct gpu g = {0};
-        sscanf(line, "%u %u %u %u %u %u %d %d %d %llu %llu %40s %63[^\n]", &g.minor, &g.state, &g.architecture,
-               &g.brand, &g.pci_bus, &g.pci_device_id, &g.capability_major, &g.capability_minor, &g.multiprocessors,
-               &g.total_bytes, &g.reserved_bytes, g.uuid, g.name);
+        struct gpu g = {.gpu_instance = WHOLE_GPU};
+        sscanf(line, "%u %u %u %u %u %u %u %d %d %d %u %llu %llu %40s %63[^\n]", &g.minor, &g.architecture, &g.brand,
+               &g.pci_domain, &g.pci_bus, &g.pci_device_id, &g.nvlink_peer_bus, &g.capability_major,
+               &g.capability_minor, &g.multiprocessors, &g.unified_memory, &g.total_bytes, &g.reserved_bytes, g.uuid,
+               g.name);
         char node[32];
         snprintf(node, sizeof node, "nvidia%u", g.minor);
-        if (has_node(node, &g.node) && map_board(&g))
+        g.node = open_node(node);
+        if (has_node(node) && map_board(&g))
             m->gpus[m->gpu_count++] = g;
     }
 }
@@ -72,6 +82,46 @@ struct machine *machine(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     return &the_machine;
+}
+
+static bool has_capability(unsigned minor) {
+    char node[48];
+    snprintf(node, sizeof node, "nvidia-caps/nvidia-cap%u", minor);
+    return has_node(node);
+}
+
+struct gpu *mig_instance(struct gpu *gpu, unsigned index) {
+    struct condition *condition = &gpu->board->condition;
+    if (!condition->mig_enabled || index >= condition->instance_count)
+        return NULL;
+    struct instance *instance = &condition->instances[index];
+    if (!has_capability(instance->capability_minor) || !has_capability(instance->capability_minor + 1))
+        return NULL;
+    struct gpu *view = &the_machine.gpus[MAX_GPUS + (gpu - the_machine.gpus) * MAX_INSTANCES + index];
+    if (strcmp(view->uuid, instance->uuid) != 0) {
+        *view = *gpu;
+        view->gpu_instance = instance->gpu_instance;
+        view->slices = instance->slices;
+        view->multiprocessors = (int)instance->multiprocessors;
+        view->total_bytes = (uint64_t)instance->memory_mib << 20;
+        view->reserved_bytes = 0;
+        snprintf(view->uuid, sizeof view->uuid, "%.40s", instance->uuid);
+        snprintf(view->name, sizeof view->name, "%.40s MIG %ug.%ugb", gpu->name, instance->slices,
+                 (instance->memory_mib + 5119) / 5120 * 5);
+    }
+    return view;
+}
+
+void await_change(struct gpu *gpu, uint32_t seen, uint64_t timeout_ns) {
+    struct timespec timeout = {(time_t)(timeout_ns / 1000000000), (long)(timeout_ns % 1000000000)};
+    syscall(SYS_futex, &gpu->board->condition.changes, FUTEX_WAIT, seen, &timeout, NULL, 0);
+}
+
+bool gpu_is_lost(struct gpu *gpu) {
+    struct condition *condition = &gpu->board->condition;
+    for (uint32_t seen; seen = condition->changes, condition->state == GPU_HANGS;)
+        await_change(gpu, seen, 1000000000);
+    return condition->state == GPU_LOST;
 }
 
 uint64_t clock_ns(void) {
@@ -97,13 +147,19 @@ static bool occupy(struct gpu *gpu, int slot) {
     if (tenant_pid(gpu, slot) >= 0 || (gpu->node >= 0 && fcntl(gpu->node, F_SETLK, &lock) != 0))
         return false;
     memset(&gpu->board->tenants[slot], 0, sizeof(struct tenant));
+    gpu->board->tenants[slot].gpu_instance = gpu->gpu_instance;
     return true;
+}
+
+uint64_t tenant_bytes(const struct gpu *gpu, int slot) {
+    const struct tenant *tenant = &gpu->board->tenants[slot];
+    return gpu->gpu_instance == WHOLE_GPU || gpu->gpu_instance == tenant->gpu_instance ? tenant->bytes : 0;
 }
 
 static uint64_t sum(const struct gpu *gpu) {
     uint64_t bytes = 0;
     for (int slot = 0; slot < MAX_TENANTS; slot++)
-        bytes += gpu->board->tenants[slot].bytes;
+        bytes += tenant_bytes(gpu, slot);
     return bytes;
 }
 

@@ -7,7 +7,7 @@
 
 #include "nvml_api.h"
 
-enum { EXIT_BAD_ARGUMENT = 2, EXIT_NOT_FOUND = 6, EXIT_NO_DRIVER = 9, TEXT = 96, MAX_COLUMNS = 64 };
+enum { EXIT_BAD_ARGUMENT = 2, EXIT_NOT_FOUND = 6, EXIT_NO_DRIVER = 9, TEXT = 96, MAX_INSTANCES = 7, MAX_COLUMNS = 64 };
 enum field { INDEX, NAME, UUID, BUS_ID, DRIVER, CAPABILITY, TOTAL, RESERVED, USED, FREE, FIELDS };
 
 static const char *const field_names[FIELDS] = {
@@ -31,15 +31,15 @@ static nvml_status read_gpu(unsigned index, char row[FIELDS][TEXT]) {
     if ((status = nvmlDeviceGetHandleByIndex_v2(index, &gpu)) || (status = nvmlDeviceGetName(gpu, row[NAME], TEXT)) ||
         (status = nvmlDeviceGetUUID(gpu, row[UUID], TEXT)) || (status = nvmlDeviceGetPciInfo_v3(gpu, &pci)) ||
         (status = nvmlSystemGetDriverVersion(row[DRIVER], TEXT)) ||
-        (status = nvmlDeviceGetCudaComputeCapability(gpu, &major, &minor)) ||
-        (status = nvmlDeviceGetMemoryInfo_v2(gpu, &memory)))
+        (status = nvmlDeviceGetCudaComputeCapability(gpu, &major, &minor)))
         return status;
     snprintf(row[INDEX], TEXT, "%u", index);
     snprintf(row[BUS_ID], TEXT, "%s", pci.bus_id);
     snprintf(row[CAPABILITY], TEXT, "%d.%d", major, minor);
+    bool has_memory = nvmlDeviceGetMemoryInfo_v2(gpu, &memory) == NVML_SUCCESS;
     unsigned long long bytes[] = {memory.total, memory.reserved, memory.used, memory.free};
     for (int field = TOTAL; field <= FREE; field++)
-        snprintf(row[field], TEXT, "%llu", bytes[field - TOTAL] >> 20);
+        snprintf(row[field], TEXT, has_memory ? "%llu" : "[N/A]", bytes[field - TOTAL] >> 20);
     return NVML_SUCCESS;
 }
 
@@ -102,7 +102,16 @@ static void print_heading(void) {
     }
 }
 
-static void print_gpu(char row[FIELDS][TEXT]) {
+static void list_instances(unsigned index) {
+    struct gpu *gpu, *instance;
+    char name[TEXT], uuid[TEXT];
+    for (unsigned slot = 0, shown = 0; slot < MAX_INSTANCES && !nvmlDeviceGetHandleByIndex_v2(index, &gpu); slot++)
+        if (!nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot, &instance) && !nvmlDeviceGetName(instance, name, TEXT) &&
+            !nvmlDeviceGetUUID(instance, uuid, TEXT))
+            printf("  %-15s Device %2u: (UUID: %s)\n", strstr(name, "MIG"), shown++, uuid);
+}
+
+static void print_gpu(unsigned index, char row[FIELDS][TEXT]) {
     if (options.column_count) {
         for (int i = 0; i < options.column_count; i++)
             printf("%s%s%s", i ? ", " : "", row[options.columns[i]],
@@ -110,6 +119,7 @@ static void print_gpu(char row[FIELDS][TEXT]) {
         puts("");
     } else if (options.list) {
         printf("GPU %s: %s (UUID: %s)\n", row[INDEX], row[NAME], row[UUID]);
+        list_instances(index);
     } else {
         printf("%3s  %-24s %-18s %sMiB / %sMiB\n", row[INDEX], row[NAME], row[BUS_ID], row[USED], row[TOTAL]);
     }
@@ -130,7 +140,7 @@ int main(int argc, char **argv) {
         } else if (!options.only || !strcmp(options.only, row[INDEX]) || !strcmp(options.only, row[UUID])) {
             if (shown++ == 0)
                 print_heading();
-            print_gpu(row);
+            print_gpu(index, row);
         }
     }
     if (!shown)

@@ -1,27 +1,19 @@
 /* libnvidia-ml.so.1 for simulated GPUs. A device handle is a pointer to its struct gpu. */
-#include <stdatomic.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <time.h>
+#include <unistd.h>
 
-#include "gpus.h"
-#include "nvml_api.h"
+#include "nvml_state.h"
 
-enum { ARCHITECTURE_AMPERE = 7, MIG_MEMORY_GIB = 40, ADDRESSING_NONE = 0, FIRST_DRIVER_WITH_LIMITS = 615 };
+enum { ADDRESSING_NONE = 0, ADDRESSING_ATS = 2, FIRST_DRIVER_WITH_LIMITS = 615 };
 
-static atomic_int clients;
-
-#define REQUIRE(valid)                    \
-    do {                                  \
-        if (clients <= 0)                 \
-            return NVML_UNINITIALIZED;    \
-        if (!(valid))                     \
-            return NVML_INVALID_ARGUMENT; \
-    } while (0)
-
-#define REQUIRE_GPU(gpu, valid) \
-    REQUIRE((gpu) >= machine()->gpus && (gpu) < machine()->gpus + machine()->gpu_count && (valid))
+atomic_int clients;
+static pthread_mutex_t clients_mutex = PTHREAD_MUTEX_INITIALIZER;
+static int control_node;
 
 static nvml_status copy_text(char *to, unsigned size, const char *text) {
     if (strlen(text) >= size)
@@ -39,6 +31,7 @@ const char *nvmlErrorString(nvml_status status) {
     case NVML_NOT_FOUND: return "Not Found";
     case NVML_INSUFFICIENT_SIZE: return "Insufficient Size";
     case NVML_DRIVER_NOT_LOADED: return "Driver Not Loaded";
+    case NVML_TIMEOUT: return "Timeout";
     case NVML_FUNCTION_NOT_FOUND: return "Function Not Found";
     case NVML_GPU_IS_LOST: return "GPU is lost";
     case NVML_ARGUMENT_VERSION_MISMATCH: return "Argument version mismatch";
@@ -49,7 +42,11 @@ const char *nvmlErrorString(nvml_status status) {
 nvml_status nvmlInit_v2(void) {
     if (!machine()->driver_loaded)
         return NVML_DRIVER_NOT_LOADED;
-    clients++;
+    pthread_mutex_lock(&clients_mutex);
+    /* This lock is what makes a reset fail while any process has NVML open. */
+    if (clients++ == 0)
+        flock(control_node = open_node("nvidiactl"), LOCK_SH);
+    pthread_mutex_unlock(&clients_mutex);
     return NVML_SUCCESS;
 }
 
@@ -60,7 +57,10 @@ nvml_status nvmlInitWithFlags(unsigned flags) {
 
 nvml_status nvmlShutdown(void) {
     REQUIRE(true);
-    clients--;
+    pthread_mutex_lock(&clients_mutex);
+    if (--clients == 0)
+        close(control_node);
+    pthread_mutex_unlock(&clients_mutex);
     return NVML_SUCCESS;
 }
 
@@ -85,7 +85,7 @@ nvml_status nvmlDeviceGetCount_v2(unsigned *count) {
 
 nvml_status nvmlDeviceGetHandleByIndex_v2(unsigned index, struct gpu **gpu) {
     REQUIRE(gpu && index < machine()->gpu_count);
-    if (machine()->gpus[index].state == GPU_LOST)
+    if (gpu_is_lost(&machine()->gpus[index]))
         return NVML_GPU_IS_LOST;
     *gpu = &machine()->gpus[index];
     return NVML_SUCCESS;
@@ -93,9 +93,13 @@ nvml_status nvmlDeviceGetHandleByIndex_v2(unsigned index, struct gpu **gpu) {
 
 nvml_status nvmlDeviceGetHandleByUUID(const char *uuid, struct gpu **gpu) {
     REQUIRE(uuid && gpu);
-    for (unsigned index = 0; index < machine()->gpu_count; index++)
+    for (unsigned index = 0; index < machine()->gpu_count; index++) {
         if (strcmp(machine()->gpus[index].uuid, uuid) == 0)
             return nvmlDeviceGetHandleByIndex_v2(index, gpu);
+        for (unsigned instance = 0; instance < MAX_INSTANCES; instance++)
+            if ((*gpu = mig_instance(&machine()->gpus[index], instance)) && strcmp((*gpu)->uuid, uuid) == 0)
+                return gpu_is_lost(*gpu) ? NVML_GPU_IS_LOST : NVML_SUCCESS;
+    }
     return NVML_NOT_FOUND;
 }
 
@@ -109,13 +113,6 @@ nvml_status nvmlDeviceGetUUID(struct gpu *gpu, char *uuid, unsigned size) {
     return copy_text(uuid, size, gpu->uuid);
 }
 
-#define NUMBER_QUERY(function, value)                      \
-    nvml_status function(struct gpu *gpu, unsigned *out) { \
-        REQUIRE_GPU(gpu, out);                             \
-        *out = (value);                                    \
-        return NVML_SUCCESS;                               \
-    }
-
 NUMBER_QUERY(nvmlDeviceGetIndex, (unsigned)(gpu - machine()->gpus))
 NUMBER_QUERY(nvmlDeviceGetMinorNumber, gpu->minor)
 NUMBER_QUERY(nvmlDeviceGetArchitecture, gpu->architecture)
@@ -123,7 +120,7 @@ NUMBER_QUERY(nvmlDeviceGetBrand, gpu->brand)
 
 nvml_status nvmlDeviceGetAddressingMode(struct gpu *gpu, unsigned version_and_mode[2]) {
     REQUIRE_GPU(gpu, version_and_mode);
-    version_and_mode[1] = ADDRESSING_NONE;
+    version_and_mode[1] = gpu->unified_memory ? ADDRESSING_ATS : ADDRESSING_NONE;
     return NVML_SUCCESS;
 }
 
@@ -134,16 +131,9 @@ nvml_status nvmlDeviceGetCudaComputeCapability(struct gpu *gpu, int *major, int 
     return NVML_SUCCESS;
 }
 
-nvml_status nvmlDeviceGetMigMode(struct gpu *gpu, unsigned *current, unsigned *pending) {
-    REQUIRE_GPU(gpu, current && pending);
-    if (gpu->architecture < ARCHITECTURE_AMPERE || gpu->total_bytes >> 30 < MIG_MEMORY_GIB)
-        return NVML_NOT_SUPPORTED;
-    *current = *pending = gpu->state == GPU_IN_MIG_MODE;
-    return NVML_SUCCESS;
-}
-
 nvml_status nvmlDeviceGetMemoryInfo_v2(struct gpu *gpu, struct nvml_memory_v2 *memory) {
     REQUIRE_GPU(gpu, memory);
+    SUPPORTED(!gpu->unified_memory);
     if (memory->version != NVML_MEMORY_V2)
         return NVML_ARGUMENT_VERSION_MISMATCH;
     memory->total = gpu->total_bytes;
@@ -159,16 +149,48 @@ struct nvml_memory {
 
 nvml_status nvmlDeviceGetMemoryInfo(struct gpu *gpu, struct nvml_memory *memory) {
     REQUIRE_GPU(gpu, memory);
+    SUPPORTED(!gpu->unified_memory);
     unsigned long long used = gpu->reserved_bytes + gpu_used_bytes(gpu);
     *memory = (struct nvml_memory){gpu->total_bytes, gpu->total_bytes - used, used};
     return NVML_SUCCESS;
 }
 
+static void describe_pci(struct nvml_pci *pci, unsigned domain, unsigned bus, unsigned device_id) {
+    *pci = (struct nvml_pci){.domain = domain, .bus = bus, .device_id = device_id};
+    snprintf(pci->legacy_bus_id, sizeof pci->legacy_bus_id, "%04X:%02X:00.0", domain & 0xffff, bus & 0xff);
+    snprintf(pci->bus_id, sizeof pci->bus_id, "%08X:%02X:00.0", domain, bus & 0xff);
+}
+
 nvml_status nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct nvml_pci *pci) {
     REQUIRE_GPU(gpu, pci);
-    *pci = (struct nvml_pci){.bus = gpu->pci_bus, .device_id = gpu->pci_device_id};
-    snprintf(pci->legacy_bus_id, sizeof pci->legacy_bus_id, "0000:%02X:00.0", gpu->pci_bus & 0xff);
-    snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", gpu->pci_bus & 0xff);
+    describe_pci(pci, gpu->pci_domain, gpu->pci_bus, gpu->pci_device_id);
+    return NVML_SUCCESS;
+}
+
+/* NVLink */
+
+enum { LINKS = 12, REMOTE_GPU = 0, REMOTE_SWITCH = 2 };
+
+#define REQUIRE_LINK(gpu, link, out)           \
+    REQUIRE_GPU(gpu, (out) && (link) < LINKS); \
+    SUPPORTED((gpu)->nvlink_peer_bus)
+
+nvml_status nvmlDeviceGetNvLinkState(struct gpu *gpu, unsigned link, unsigned *active) {
+    REQUIRE_LINK(gpu, link, active);
+    *active = !gpu->board->condition.mig_enabled;
+    return NVML_SUCCESS;
+}
+
+nvml_status nvmlDeviceGetNvLinkRemoteDeviceType(struct gpu *gpu, unsigned link, unsigned *type) {
+    REQUIRE_LINK(gpu, link, type);
+    *type = gpu->nvlink_peer_bus == NVSWITCH ? REMOTE_SWITCH : REMOTE_GPU;
+    return NVML_SUCCESS;
+}
+
+nvml_status nvmlDeviceGetNvLinkRemotePciInfo_v2(struct gpu *gpu, unsigned link, struct nvml_pci *pci) {
+    REQUIRE_LINK(gpu, link, pci);
+    SUPPORTED(gpu->nvlink_peer_bus != NVSWITCH);
+    describe_pci(pci, gpu->pci_domain, gpu->nvlink_peer_bus, gpu->pci_device_id);
     return NVML_SUCCESS;
 }
 
@@ -195,9 +217,10 @@ nvml_status nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *c
     REQUIRE_GPU(gpu, count && (rows || !*count));
     unsigned needed = 0, pid;
     for (int slot = 0; slot < MAX_TENANTS; slot++) {
-        uint64_t bytes = gpu->board->tenants[slot].bytes;
+        uint64_t bytes = tenant_bytes(gpu, slot);
         if (bytes && (pid = reported_pid(gpu, slot)) && needed++ < *count)
-            rows[needed - 1] = (struct nvml_process){pid, bytes, ~0u, ~0u};
+            rows[needed - 1] = (struct nvml_process){pid, bytes, gpu->board->tenants[slot].gpu_instance,
+                                                     gpu->board->condition.mig_enabled ? 0 : ~0u};
     }
     return finish_list(count, needed);
 }
@@ -212,6 +235,7 @@ struct nvml_sample {
 nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample *rows, unsigned *count,
                                             unsigned long long since_us) {
     REQUIRE_GPU(gpu, count && (rows || !*count));
+    SUPPORTED(!gpu->board->condition.mig_enabled);
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
     uint64_t wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000,

@@ -9,6 +9,7 @@ typedef enum {
     NVML_NOT_FOUND = 6,
     NVML_INSUFFICIENT_SIZE = 7,
     NVML_DRIVER_NOT_LOADED = 9,
+    NVML_TIMEOUT = 10,
     NVML_FUNCTION_NOT_FOUND = 13,
     NVML_GPU_IS_LOST = 15,
     NVML_ARGUMENT_VERSION_MISMATCH = 25,
@@ -39,3 +40,4 @@ nvml_status nvmlDeviceGetUUID(struct gpu *gpu, char *uuid, unsigned size);
 nvml_status nvmlDeviceGetMemoryInfo_v2(struct gpu *gpu, struct nvml_memory_v2 *memory);
 nvml_status nvmlDeviceGetPciInfo_v3(struct gpu *gpu, struct nvml_pci *pci);
 nvml_status nvmlDeviceGetCudaComputeCapability(struct gpu *gpu, int *major, int *minor);
+nvml_status nvmlDeviceGetMigDeviceHandleByIndex(struct gpu *gpu, unsigned index, struct gpu **instance);

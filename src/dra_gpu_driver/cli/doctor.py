@@ -1,0 +1,62 @@
+"""`doctor`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from dra_gpu_driver.cli.node_options import node_path_options
+from dra_gpu_driver.cli.options import node_name, option, output_option
+from dra_gpu_driver.doctor.findings import Finding, Level, merged
+
+_COLOURS = {Level.OK: "green", Level.SKIPPED: "blue", Level.WARNING: "yellow", Level.ERROR: "red"}
+_MAX_NODES_NAMED = 5
+
+
+@click.command()
+@option("--kubeconfig", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Else kubectl's.")
+@option("--node", type=node_name, metavar="NAME", help="Of the nodes, check only this one.")
+@option("--this-node", is_flag=True, help="Check this machine and no cluster, by the paths below.")
+@node_path_options
+@output_option()
+def doctor(
+    kubeconfig: Path | None,
+    node: str | None,
+    this_node: bool,
+    kubelet_dir: Path,
+    cdi_dir: Path,
+    driver_root: Path | None,
+    host_root: Path,
+    sysfs_root: Path,
+    output: str,
+) -> None:
+    """Check the cluster and its nodes, and print the fix for each finding. Exits with 1 on an error."""
+    if this_node:
+        from dra_gpu_driver.doctor.node import check_node
+        from dra_gpu_driver.hardware.discovery import Discovery
+        from dra_gpu_driver.hardware.monitor import take_inventory
+
+        inventory = take_inventory(Discovery(driver_root, host_root, sysfs_root))
+        findings = list(check_node(inventory, host_root, kubelet_dir, cdi_dir))
+    else:
+        from dra_gpu_driver.doctor.visit import visit_cluster
+        from dra_gpu_driver.kube.api import Api
+
+        findings = merged(visit_cluster(Api(kubeconfig), node))
+    if output == "json":
+        click.echo(json.dumps(list(map(asdict, findings)), indent=2))
+    else:
+        for finding in findings:
+            _print(finding)
+    raise SystemExit(any(finding.level is Level.ERROR for finding in findings))
+
+
+def _print(finding: Finding) -> None:
+    nodes = ", ".join(finding.nodes[:_MAX_NODES_NAMED])
+    if len(finding.nodes) > _MAX_NODES_NAMED:
+        nodes += f" and {len(finding.nodes) - _MAX_NODES_NAMED} more"
+    level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+    click.echo(f"{level} {finding.check:12} {f'{nodes}: ' if nodes else ''}{finding.text}")
+    if finding.fix:
+        click.echo(f"{'':21} Fix: {finding.fix}")

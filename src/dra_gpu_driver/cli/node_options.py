@@ -1,0 +1,28 @@
+"""The options that say where things are on a node."""
+
+from typing import Any
+
+from dra_gpu_driver.cli.options import Command, absolute_path, option
+
+_PATH: dict[str, Any] = {"type": absolute_path, "metavar": "DIR"}
+
+
+def node_path_options(command: Command) -> Command:
+    options = (
+        option("--kubelet-dir", default="/var/lib/kubelet", help="The kubelet's root directory.", **_PATH),
+        option(
+            "--cdi-dir", default="/var/run/cdi", help="Where the container runtime reads CDI specs.", **_PATH
+        ),
+        option(
+            "--driver-root",
+            help="Where the NVIDIA driver is on the host. Else /, the GPU Operator's place, or GKE's.",
+            **_PATH,
+        ),
+        option(
+            "--host-root", default="/", help="Where this process sees the host's root directory.", **_PATH
+        ),
+        option("--sysfs-root", default="/sys", help="Where this process sees sysfs.", **_PATH),
+    )
+    for add in reversed(options):
+        command = add(command)
+    return command

@@ -1,0 +1,1 @@
+"""Checks a cluster and its nodes, and names the fix for each finding."""

@@ -1,0 +1,99 @@
+"""The checks that need the node's own files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from dra_gpu_driver.doctor.findings import Finding, Level
+from dra_gpu_driver.hardware.driver_root import resolve_inside
+from dra_gpu_driver.kubelet.runtime import Runtime, read_runtime
+from dra_gpu_driver.kubelet.sockets import is_abandoned
+from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.model.inventory import Inventory
+
+_RUNTIME_RESTART = "in containerd's config.toml, and restart containerd."
+
+
+def check_node(inventory: Inventory, host_root: Path, kubelet_dir: Path, cdi_dir: Path) -> Iterator[Finding]:
+    """`kubelet_dir` and `cdi_dir` are as the host sees them."""
+    yield from _check_gpus(inventory)
+    if not (inventory.gpus or inventory.problem):
+        return
+    try:
+        yield from check_runtime(read_runtime(host_root), host_root, cdi_dir)
+    except DriverError as error:
+        yield Finding(
+            "runtime", Level.SKIPPED, f"CDI is not checked: {error}.", "Run this as root on the node."
+        )
+    yield from _check_device_plugins(host_root / resolve_inside(host_root, kubelet_dir).relative_to("/"))
+    enforce = host_root / "sys/fs/selinux/enforce"
+    if enforce.exists() and enforce.read_text().strip() == "1":
+        yield Finding(
+            "selinux",
+            Level.ERROR,
+            "SELinux is enforcing, so containers cannot read the limiter and run without it.",
+            "Make SELinux permissive on GPU nodes.",
+        )
+
+
+def check_runtime(runtime: Runtime, host_root: Path, cdi_dir: Path) -> Iterator[Finding]:
+    name = f"{runtime.name} {runtime.version}"
+    # containerd 1 says false unless it was turned on; CRI-O always has it.
+    if not runtime.config.get(
+        "enableCDI", runtime.name != "containerd" or not runtime.version.lstrip("v").startswith("1.")
+    ):
+        text = f"{name} has CDI off, so containers start without their GPUs."
+        yield Finding(
+            "runtime", Level.ERROR, text, f"With 1.7.2 or newer, set enable_cdi = true {_RUNTIME_RESTART}"
+        )
+        return
+    directories = runtime.config.get("cdiSpecDirs") or ["/etc/cdi", "/var/run/cdi"]
+    if resolve_inside(host_root, cdi_dir) in {resolve_inside(host_root, Path(each)) for each in directories}:
+        yield Finding("runtime", Level.OK, f"{name} reads CDI specs from {cdi_dir}.")
+    else:
+        text = (
+            f"{name} reads CDI specs from {', '.join(directories)}, and the plugin writes them to {cdi_dir}."
+        )
+        yield Finding("runtime", Level.ERROR, text, f"Set the chart's cdiDir to {directories[-1]}.")
+    if "nvidia" in runtime.config.get("containerd", {}).get("defaultRuntimeName", ""):
+        yield Finding(
+            "runtime",
+            Level.WARNING,
+            "NVIDIA's runtime is the default, so a pod with no claim gets every GPU if its image asks.",
+            f'Set default_runtime_name = "runc" {_RUNTIME_RESTART}',
+        )
+
+
+def _check_gpus(inventory: Inventory) -> Iterator[Finding]:
+    if inventory.problem:
+        fix = "Do as that says, and check that nvidia-smi lists every GPU. The plugin then notices by itself."
+        yield Finding("driver", Level.ERROR, inventory.problem, fix)
+    if inventory.gpus:
+        libraries = Path(inventory.files.libraries[0].host_path).parent
+        yield Finding("driver", Level.OK, f"The NVIDIA driver works, from {libraries}.")
+    elif not inventory.problem:
+        yield Finding("driver", Level.OK, "There is no NVIDIA GPU, so the plugin is idle.")
+    for uuid, fault in inventory.faults.items():
+        yield Finding("health", Level.ERROR, f"{uuid} is unhealthy: {fault.reason}.", fault.message)
+
+
+def _check_device_plugins(kubelet_dir: Path) -> Iterator[Finding]:
+    # NVIDIA's and HAMi's; GKE's; gpushare's; gpu-manager's; NVIDIA's and HAMi's DRA drivers.
+    patterns = ("nvidia*", "aliyungpushare*", "vcore*", "vmemory*")
+    sockets = [socket for pattern in patterns for socket in kubelet_dir.glob(f"device-plugins/{pattern}")]
+    sockets += (
+        socket
+        for name in ("gpu.nvidia.com", "*hami*")
+        for socket in kubelet_dir.glob(f"plugins/{name}/*.sock")
+    )
+    live = sorted(
+        str(socket.relative_to(kubelet_dir))
+        for socket in sockets
+        if socket.is_socket() and not is_abandoned(socket)
+    )
+    if live:
+        text = f"Another plugin hands out the same GPUs, through {', '.join(live)}."
+        yield Finding(
+            "competitors", Level.ERROR, text, "Remove it from the node, or keep this driver off the node."
+        )
+    else:
+        yield Finding("competitors", Level.OK, "No other GPU plugin is running.")

@@ -1,0 +1,90 @@
+"""One card, held open to hear of its faults."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import pynvml
+
+from dra_gpu_driver.hardware.cards import Card
+from dra_gpu_driver.hardware.health import Recovery, Xid
+from dra_gpu_driver.hardware.nvml import optional, read_card
+
+log = logging.getLogger(__name__)
+
+_WHOLE_CARD = 0xFFFFFFFF
+_RECOVERIES = {
+    pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET: Recovery.RESET,
+    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET: Recovery.RESET,
+    pynvml.NVML_GPU_RECOVERY_ACTION_BUS_RESET: Recovery.RESET,
+    pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: Recovery.REBOOT,
+    pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT: Recovery.REBOOT,
+}
+# Instances can be made and destroyed while NVML is open, and no event tells of that.
+_MIG_REREAD_SECONDS = 5
+
+
+class UnreachableCardError(Exception):
+    def __init__(self, cause: pynvml.NVMLError) -> None:
+        super().__init__(str(cause))
+        self.asks_for_reset = cause.value == pynvml.NVML_ERROR_RESET_REQUIRED
+
+
+class OpenCard:
+    def __init__(self, handle: object, events: object | None) -> None:
+        self._handle = handle
+        self._events = events
+        self._card = read_card(handle)
+        self._read_at = time.monotonic()
+
+    def read(self) -> tuple[Card, Recovery]:
+        # A query that has to reach the hardware: a card can be lost without an event.
+        optional(pynvml.nvmlDeviceGetPerformanceState, self._handle)
+        if self._card.mig_instances is not None and time.monotonic() - self._read_at >= _MIG_REREAD_SECONDS:
+            self._card, self._read_at = read_card(self._handle), time.monotonic()
+        fields = optional(
+            pynvml.nvmlDeviceGetFieldValues, self._handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+        )
+        if not fields or fields[0].nvmlReturn != pynvml.NVML_SUCCESS:
+            return self._card, Recovery.UNKNOWN
+        return self._card, _RECOVERIES.get(fields[0].value.uiVal, Recovery.NONE)
+
+    def await_xid(self, seconds: float) -> Xid | None:
+        if self._events is None:
+            time.sleep(seconds)
+            return None
+        try:
+            event = pynvml.nvmlEventSetWait(self._events, int(seconds * 1000))
+        except pynvml.NVMLError as error:
+            # Not always this card's fault, so the next read decides.
+            if error.value != pynvml.NVML_ERROR_TIMEOUT:
+                time.sleep(seconds / 4)
+            return None
+        instance = None if event.gpuInstanceId == _WHOLE_CARD else event.gpuInstanceId
+        return Xid(event.eventData, instance, time.monotonic())
+
+
+@contextmanager
+def opened_card(index: int) -> Iterator[OpenCard]:
+    """Needs a `session`. What NVML raises inside becomes UnreachableCardError."""
+    events = None
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        events = pynvml.nvmlEventSetCreate()
+        yield OpenCard(handle, events if _register(handle, events, index) else None)
+    except pynvml.NVMLError as error:
+        raise UnreachableCardError(error) from error
+    finally:
+        if events:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlEventSetFree(events)
+
+
+def _register(handle: object, events: object, index: int) -> bool:
+    try:
+        pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    except pynvml.NVMLError as error:
+        log.info("GPU %d sends no XID events (%s), so it is only polled", index, error)
+        return False
+    return True

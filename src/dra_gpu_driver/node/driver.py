@@ -1,0 +1,146 @@
+"""One DRA driver on the node: its sockets, claims and slices, whatever its devices are."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic
+
+from dra_gpu_driver.kube.api import Api
+from dra_gpu_driver.kube.claims import ClaimReader
+from dra_gpu_driver.kube.events import Events
+from dra_gpu_driver.kubelet.dra import DraService
+from dra_gpu_driver.kubelet.health import HealthService
+from dra_gpu_driver.kubelet.registration import Registration
+from dra_gpu_driver.kubelet.sockets import serving
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.devices import Device
+from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.model.grants import G
+from dra_gpu_driver.node.jobs import Jobs
+from dra_gpu_driver.node.lead import Lead, remove_abandoned_sockets
+from dra_gpu_driver.node.metrics import Metrics
+from dra_gpu_driver.node.settings import Settings
+from dra_gpu_driver.prepare.keeper import Keeper
+from dra_gpu_driver.prepare.preparer import Preparer
+from dra_gpu_driver.prepare.provider import Provider
+from dra_gpu_driver.prepare.store import ClaimStore
+from dra_gpu_driver.prepare.sweeper import Sweeper
+from dra_gpu_driver.publish.publisher import Publisher
+from dra_gpu_driver.publish.slices import Layout
+
+# The kubelet looks for new plugins once a second. If it is down, publishing goes ahead without it.
+_REGISTRATION_WAIT_SECONDS = 3
+# Of the kubelet's 45. After a reboot it prepares claims as soon as the driver is registered.
+_HARDWARE_WAIT_SECONDS = 20
+# The kubelet waits 10 seconds before it starts a container again.
+_UPKEEP_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the drivers of one daemon share."""
+
+    settings: Settings
+    claims_api: Api
+    background_api: Api
+    """Apart, since watches hold their connections."""
+    events: Events
+    metrics: Metrics
+    jobs: Jobs
+    lead: Lead
+
+
+class NodeDriver(Generic[G]):
+    def __init__(
+        self,
+        name: str,
+        around: Surroundings,
+        decode_grant: Callable[[Json], G],
+        offer: Callable[[Layout], Sequence[Device] | None],
+    ) -> None:
+        settings, metrics = around.settings, around.metrics
+        self._name, self._around = name, around
+        self._provider: Provider[G] | None = None
+        self._has_provider = threading.Event()
+        self._keeping = threading.Lock()
+        self._sockets = settings.sockets(name, around.lead.socket_suffix)
+        self.reader = ClaimReader(around.claims_api, name)
+        self.store = ClaimStore(name, settings.plugin_dir(name), settings.cdi_dir, decode_grant)
+        self.health = HealthService(settings.node_name)
+        self.publisher = Publisher(
+            around.background_api,
+            name,
+            settings.node_name,
+            settings.placeholders,
+            offer,
+            metrics.count_slice_write,
+        )
+        self._registration = Registration(name, self._sockets.dra)
+        self._sweeper = sweeper = Sweeper(
+            self.reader, self.store, self._await_provider, settings.host_root / "proc", metrics.count_repair
+        )
+        self._keeper = Keeper(self.store, lambda uid: sweeper.doubt([uid]), metrics.count_repair)
+        preparer = Preparer(self.reader, self.store, self._await_provider, settings.node_name, sweeper.doubt)
+        self._service = DraService(preparer, name, settings.node_name, metrics.observe_claim)
+        self._is_serving = False
+        self.store.reread()
+
+    def use(self, provider: Provider[G]) -> None:
+        self._provider = provider
+        self._has_provider.set()
+        self.publisher.refresh()
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Also with no device: pods whose claims were prepared earlier must be able to end."""
+        with (
+            serving(self._sockets.dra, self._service.service(), *self.health.services()),
+            serving(self._sockets.registration, self._registration.service()),
+        ):
+            self._is_serving = True
+            try:
+                yield
+            finally:
+                self.health.close()
+
+    def lead(self) -> None:
+        jobs = self._around.jobs
+        jobs.repeat(self.keep_files, _UPKEEP_SECONDS)
+        jobs.start(self._sweeper.keep_sweeping)
+        jobs.start(self.publisher.keep_watching)
+        jobs.start(self._publish)
+
+    def keep_files(self) -> None:
+        """Only for the leader."""
+        with self._keeping:
+            if self._provider:
+                self._keeper.check(self._provider)
+            for pattern in self._around.settings.sockets(self._name, "*"):
+                remove_abandoned_sockets(pattern)
+        self.publisher.refresh()
+
+    def liveness(self) -> str | None:
+        """Only what a restart would cure."""
+        return next(
+            (f"{path} is gone" for path in self._sockets if self._is_serving and not path.exists()), None
+        )
+
+    def readiness(self) -> str | None:
+        if not self._registration.accepted.is_set():
+            kubelet_dir = self._around.settings.kubelet_dir
+            return f"the kubelet has not registered {self._name}. Is {kubelet_dir} its directory?"
+        return self.publisher.problem if self._around.lead.is_ours else None
+
+    def _publish(self) -> None:
+        # A pod that is placed before the kubelet knows the driver waits a minute for its next try.
+        self._registration.accepted.wait(_REGISTRATION_WAIT_SECONDS)
+        self.publisher.keep_published()
+
+    def _await_provider(self) -> Provider[G]:
+        self._has_provider.wait(_HARDWARE_WAIT_SECONDS)
+        if self._provider is None:
+            raise ClaimError(
+                Reason.NO_DRIVER, "the node's devices are still being read. The kubelet will try again."
+            )
+        return self._provider

@@ -1,0 +1,143 @@
+"""The GPU driver: joins the monitor of the hardware to slices, claims, health and the watchdog."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from dra_gpu_driver.hardware.discovery import Discovery
+from dra_gpu_driver.hardware.health import HARMLESS_XIDS, Condition
+from dra_gpu_driver.hardware.logbook import encode_logbook, read_logbook
+from dra_gpu_driver.hardware.monitor import Monitor
+from dra_gpu_driver.limiter.layout import LIBRARY, PRELOAD_LIST
+from dra_gpu_driver.model.claims import ClaimRef
+from dra_gpu_driver.model.devices import DRIVER_NAME, Device
+from dra_gpu_driver.model.grants import Access, Grant
+from dra_gpu_driver.model.inventory import Inventory
+from dra_gpu_driver.node.announcements import Announcer
+from dra_gpu_driver.node.driver import NodeDriver, Surroundings
+from dra_gpu_driver.node.health_metrics import HealthCollector
+from dra_gpu_driver.node.holders import Holders
+from dra_gpu_driver.node.usage_metrics import UsageCollector
+from dra_gpu_driver.node.watchdog import ROUND_SECONDS, Watchdog
+from dra_gpu_driver.prepare.files import File, names_in, restore
+from dra_gpu_driver.prepare.gpus import GpuProvider, install_limiter, shrink_ledgers
+from dra_gpu_driver.publish.offers import offer_gpus
+from dra_gpu_driver.publish.slices import Layout
+
+log = logging.getLogger(__name__)
+
+
+class GpuDriver:
+    def __init__(self, around: Surroundings) -> None:
+        self._around, settings = around, around.settings
+        self._limiter_dir = settings.plugin_dir(DRIVER_NAME) / "limiter"
+        self._logbook = settings.plugin_dir(DRIVER_NAME) / "gpus.json"
+        self._has_current_limiter = False
+        self._in_maintenance = False
+        self._reporting = threading.RLock()
+        self.inventory = Inventory(problem="the GPUs are still being read")
+        self.is_surveyed = threading.Event()
+        self.driver = driver = NodeDriver(DRIVER_NAME, around, Grant.from_record, self._offer)
+        discovery = Discovery(settings.driver_root, settings.host_root, settings.sysfs_root)
+        self._monitor = Monitor(discovery, read_logbook(self._logbook), HARMLESS_XIDS | settings.ignore_xids)
+        self._holders = Holders(driver.reader)
+        self._watchdog = Watchdog(settings, driver.store, self._monitor, self._warn_on_claim)
+        self._announcer = Announcer(around.events, driver.store.bookings.on, self._warn_on_claim)
+        registry = around.metrics.registry
+        registry.register(UsageCollector(driver.store, self._watchdog, self._holders))
+        registry.register(HealthCollector(lambda: self.inventory, self._monitor, driver.publisher))
+
+    def start(self) -> None:
+        if self._around.lead.is_ours:
+            self._keep_limiter()
+        self._around.jobs.start(self._monitor.keep_surveying)
+        self._around.jobs.start(self._monitor.keep_reporting, self._use)
+
+    def lead(self) -> None:
+        jobs = self._around.jobs
+        self.driver.lead()
+        jobs.repeat(self._keep_up, ROUND_SECONDS)
+        jobs.repeat(self._watch_use, ROUND_SECONDS)
+        jobs.repeat(self._follow_holders, ROUND_SECONDS)
+
+    def set_maintenance(self, wanted: bool) -> None:
+        if wanted != self._in_maintenance:
+            log.info("maintenance has %s", "begun: NVML is let go of" if wanted else "ended")
+            self._in_maintenance = wanted
+            self._monitor.set_maintenance(wanted)
+            self.driver.publisher.refresh()
+
+    def readiness(self) -> str | None:
+        """Sick GPUs do not count: they must not stall an upgrade of the whole fleet."""
+        return self.driver.readiness() if self.inventory.gpus else self.inventory.problem
+
+    def _use(self, inventory: Inventory, conditions: Sequence[Condition]) -> None:
+        around, driver = self._around, self.driver
+        if inventory != self.inventory:
+            self.inventory = inventory
+            self.is_surveyed.set()
+            driver.use(
+                GpuProvider(
+                    inventory, self._limiter_dir, around.settings.slots, driver.reader.class_selectors
+                )
+            )
+            self._report()
+            if around.lead.is_ours:
+                around.jobs.start(driver.keep_files)
+        if conditions and around.lead.is_ours:
+            with suppress(OSError):
+                restore(File(self._logbook, encode_logbook(conditions), 0o600))
+
+    def _report(self) -> None:
+        with self._reporting:
+            inventory = self.inventory
+            held = {grant.device for plan in self.driver.store.bookings.plans() for grant in plan.grants}
+            problems: dict[str, str | None] = dict.fromkeys(
+                held, inventory.problem or "The node no longer has it."
+            )
+            for gpu in inventory.gpus:
+                fault = inventory.faults.get(gpu.uuid)
+                problems[gpu.device_name] = fault.message if fault else None
+            self.driver.health.report(problems)
+            if self._around.lead.is_ours:
+                self._announcer.announce(inventory, self.driver.publisher.layout)
+
+    def _offer(self, layout: Layout) -> list[Device] | None:
+        if not self.is_surveyed.is_set():
+            return None
+        plans = () if layout.sharing else self.driver.store.bookings.plans()
+        tenants = (grant for plan in plans for grant in plan.grants if grant.access is not Access.ADMIN)
+        return offer_gpus(
+            self.inventory,
+            layout,
+            self._around.settings.slots,
+            in_maintenance=self._in_maintenance,
+            with_shares={grant.device for grant in tenants if grant.share_id},
+        )
+
+    def _keep_up(self) -> None:
+        self._keep_limiter()
+        shrink_ledgers(self.driver.store.bookings.plans(), self.driver.store.claims_dir)
+        if self.is_surveyed.is_set():
+            self._report()
+
+    def _keep_limiter(self) -> None:
+        """A full disk must not stop the plugin: unprepare is what makes room."""
+        if not (self._has_current_limiter and names_in(self._limiter_dir) >= {LIBRARY, PRELOAD_LIST}):
+            try:
+                install_limiter(self._limiter_dir)
+                self._has_current_limiter = True
+            except OSError as error:
+                log.warning("cannot install the limiter: %s", error)
+
+    def _watch_use(self) -> None:
+        self._watchdog.check(self.inventory.gpus)
+
+    def _follow_holders(self) -> None:
+        """Apart from the watchdog, which must go on while the API server is slow."""
+        self._holders.refresh([plan.claim for plan in self.driver.store.bookings.plans()], time.monotonic())
+
+    def _warn_on_claim(self, claim: ClaimRef, reason: str, message: str) -> None:
+        self._around.events.warn_on_claim(claim, self._holders.pods.get(claim, ()), reason, message)

@@ -1,0 +1,64 @@
+"""Writes a file so that readers see its old content or its new, never a part."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class File(NamedTuple):
+    path: Path
+    content: bytes
+    mode: int
+    sync: bool = False
+    changes_in_use: bool = False
+    """Then `content` is only what it starts with."""
+
+
+def draft_of(path: Path) -> Path:
+    """Runtimes ignore files with this ending, and notice a rename only within their directory."""
+    return path.with_name(f"{path.name}.tmp")
+
+
+def write(file: File) -> None:
+    write_draft(file).replace(file.path)
+
+
+def restore(file: File) -> bool:
+    """True if it had to be written. A file that is right keeps its inode, and so its mounts."""
+    try:
+        if file.path.exists() if file.changes_in_use else file.path.read_bytes() == file.content:
+            return False
+    except FileNotFoundError:
+        pass
+    write(file)
+    return True
+
+
+def write_draft(file: File) -> Path:
+    """With bare descriptors: each system call hands the interpreter to another thread, slowing a burst."""
+    draft, flags = draft_of(file.path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    try:
+        descriptor = os.open(draft, flags, 0o600)
+    except FileNotFoundError:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(draft, flags, 0o600)
+    try:
+        written = 0
+        while written < len(file.content):
+            written += os.write(descriptor, file.content[written:])
+        os.fchmod(descriptor, file.mode)
+        if file.sync:
+            os.fsync(descriptor)
+    except OSError:
+        draft.unlink()
+        raise
+    finally:
+        os.close(descriptor)
+    return draft
+
+
+def names_in(directory: Path) -> set[str]:
+    try:
+        return set(os.listdir(directory))  # noqa: PTH208 (several times faster, and run for every claim)
+    except (FileNotFoundError, NotADirectoryError):
+        return set()

@@ -1,0 +1,81 @@
+"""The provider of GPUs."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dra_gpu_driver.built import BUILT
+from dra_gpu_driver.limiter import layout
+from dra_gpu_driver.model.claims import Claim
+from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.model.grants import Access, Grant, Plan
+from dra_gpu_driver.model.inventory import Inventory
+from dra_gpu_driver.model.quantity import MIB
+from dra_gpu_driver.prepare.cdi import SpecRenderer, ledger_file_name
+from dra_gpu_driver.prepare.completeness import refuse_partial_all
+from dra_gpu_driver.prepare.files import File, restore
+from dra_gpu_driver.prepare.planning import plan_claim, refuse_overbooking, refuse_overcommit
+from dra_gpu_driver.prepare.provider import Held, Rendered
+
+
+class GpuProvider:
+    def __init__(
+        self,
+        inventory: Inventory,
+        limiter_dir: Path,
+        slots: int,
+        class_selectors: Callable[[str], Sequence[str]],
+    ) -> None:
+        self._inventory = inventory
+        self._slots = slots
+        self._class_selectors = class_selectors
+        self._gpus = {gpu.device_name: gpu for gpu in inventory.gpus}
+        self._renderer = SpecRenderer(inventory, limiter_dir)
+
+    def plan(self, claim: Claim, held: Held[Grant], directory: Path) -> Plan[Grant]:
+        self._require_driver()
+        return plan_claim(claim, self._gpus)
+
+    def refuse_at_first_prepare(self, claim: Claim) -> None:
+        refuse_overbooking(claim, self._gpus)
+        healthy = [gpu for gpu in self._inventory.gpus if gpu.uuid not in self._inventory.faults]
+        refuse_partial_all(claim, healthy, self._slots, self._class_selectors)
+
+    def refuse_if_held(self, plan: Plan[Grant], held: Held[Grant]) -> None:
+        for device in {grant.device for grant in plan.grants} & self._gpus.keys():
+            own = (grant for grant in plan.grants if grant.device == device)
+            refuse_overcommit(own, held(device), self._gpus[device])
+
+    def render(self, plan: Plan[Grant], directory: Path) -> Rendered:
+        self._require_driver()
+        files = [File(directory / grant.id, grant.file_content(plan.claim), 0o444) for grant in plan.grants]
+        files += (
+            File(path, layout.EMPTY_LEDGER, 0o666, changes_in_use=True) for path in _ledgers(plan, directory)
+        )
+        return Rendered(files, self._renderer.render(plan, directory))
+
+    def _require_driver(self) -> None:
+        if self._inventory.problem and not self._gpus:
+            raise ClaimError(Reason.NO_DRIVER, f"{self._inventory.problem} The kubelet will try again.")
+
+
+def install_limiter(limiter_dir: Path) -> None:
+    """Running containers keep the one that they have mounted."""
+    restore(File(limiter_dir / layout.LIBRARY, (BUILT / layout.LIBRARY).read_bytes(), 0o555, sync=True))
+    restore(File(limiter_dir / layout.PRELOAD_LIST, layout.PRELOAD_CONTENT, 0o444, sync=True))
+
+
+def shrink_ledgers(plans: Iterable[Plan[Grant]], claims_dir: Path) -> None:
+    """Tenants can write to them, and must not fill the node's disk that way. Needs no lock."""
+    size = len(layout.EMPTY_LEDGER)
+    for plan in plans:
+        for ledger in _ledgers(plan, claims_dir / plan.claim.uid):
+            with suppress(OSError):
+                status = ledger.stat()
+                if status.st_size > size or status.st_blocks * 512 > MIB:
+                    os.truncate(ledger, size)
+
+
+def _ledgers(plan: Plan[Grant], directory: Path) -> list[Path]:
+    return [directory / ledger_file_name(grant) for grant in plan.grants if grant.access is Access.SHARE]

@@ -1,0 +1,73 @@
+"""Keeps the files of prepared claims whole, without a call from the kubelet and without the API server."""
+
+import logging
+from collections.abc import Callable
+from typing import Generic
+
+from dra_gpu_driver.model.errors import ClaimError
+from dra_gpu_driver.model.grants import G
+from dra_gpu_driver.prepare.files import names_in
+from dra_gpu_driver.prepare.provider import Provider
+from dra_gpu_driver.prepare.store import RECORD, ClaimStore
+
+log = logging.getLogger(__name__)
+
+
+class Keeper(Generic[G]):
+    def __init__(
+        self, store: ClaimStore[G], on_lost_record: Callable[[str], None], on_repair: Callable[[str], None]
+    ) -> None:
+        self._store = store
+        self._on_lost_record = on_lost_record
+        self._on_repair = on_repair
+        self._provider: Provider[G] | None = None
+        self._whole: dict[str, object] = {}
+        """What each claim's files looked like when they were last found right."""
+        self._complaints: dict[str, str] = {}
+
+    def check(self, provider: Provider[G]) -> None:
+        """Reads only the files of claims that look different, unless the provider is a new one."""
+        if provider is not self._provider:
+            self._provider, self._whole = provider, {}
+        uids = self._store.uids_with_files() | {plan.claim.uid for plan in self._store.bookings.plans()}
+        self._whole = {uid: self._whole[uid] for uid in uids & self._whole.keys()}
+        complaints = {}
+        for uid in uids:
+            if self._whole.get(uid) == self._outline(uid):
+                continue
+            try:
+                with self._store.locks.claim(uid):
+                    self._restore(uid, provider)
+            except (OSError, ClaimError) as error:
+                complaints[uid] = str(error)
+                if complaints[uid] != self._complaints.get(uid):
+                    log.warning("cannot restore the files of claim %s: %s", uid, error)
+        self._complaints = complaints
+
+    def _restore(self, uid: str, provider: Provider[G]) -> None:
+        store = self._store
+        if not store.has_files(uid):
+            store.bookings.drop(uid)
+            return
+        plan = store.load(uid)
+        if plan is None:
+            self._on_lost_record(uid)
+            return
+        store.bookings.put(plan)
+        try:
+            rendered = provider.render(plan, store.directory(uid))
+        except ClaimError:
+            store.remove_spec(uid)  # its device's number may be another's by now
+            raise
+        if store.restore(plan, rendered):
+            log.info("restored the files of %s (%s)", plan.claim, uid)
+            self._on_repair("restored")
+        self._whole[uid] = self._outline(uid)
+
+    def _outline(self, uid: str) -> object:
+        directory = self._store.directory(uid)
+        try:
+            files = ((directory / RECORD).stat(), self._store.spec_path(uid).stat())
+        except OSError:
+            return False
+        return frozenset(names_in(directory)), [(file.st_mtime_ns, file.st_size) for file in files]

@@ -1,0 +1,48 @@
+"""Locks that hold between threads, and between an old and a new plugin. They end with their process."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_NODE_OFFSET = 0
+
+
+class Locks:
+    """Each is one byte of one file, so none has to be created or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._own_mark = secrets.token_bytes(8)
+        self._node_mutex = threading.Lock()
+
+    @contextmanager
+    def claim(self, uid: str) -> Iterator[None]:
+        with self._locked(1 + int.from_bytes(hashlib.blake2b(uid.encode(), digest_size=7).digest())):
+            yield
+
+    @contextmanager
+    def node(self) -> Iterator[bool]:
+        """Yields whether another process has held it since this one did."""
+        with self._node_mutex, self._locked(_NODE_OFFSET) as descriptor:
+            changed_hands = os.pread(descriptor, len(self._own_mark), 0) != self._own_mark
+            if changed_hands:
+                os.pwrite(descriptor, self._own_mark, 0)
+            yield changed_hands
+
+    @contextmanager
+    def _locked(self, offset: int) -> Iterator[int]:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            # Unlike lockf's, this kind belongs to the descriptor and not to the process.
+            fcntl.fcntl(
+                descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
+            )
+            yield descriptor
+        finally:
+            os.close(descriptor)

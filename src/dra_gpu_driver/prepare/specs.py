@@ -1,0 +1,51 @@
+"""What the CDI specs of both drivers have in common. Their names must never change."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import jinja2
+
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.grants import G, Plan
+
+
+class CdiDevice(NamedTuple):
+    name: str
+    env: list[str]
+    nodes: list[Json]
+    mounts: list[Json]
+
+
+def device_name(plan: Plan[G], grant: G) -> str:
+    return f"{plan.claim.uid}-{grant.id}"
+
+
+def cdi_device_id(driver: str, plan: Plan[G], grant: G) -> str:
+    return f"{driver}/claim={device_name(plan, grant)}"
+
+
+def spec_file_name(driver: str, claim_uid: str) -> str:
+    return f"{driver}-claim_{claim_uid}.json"
+
+
+def render_spec(driver: str, devices: Sequence[CdiDevice], driver_edits: str = "{}") -> bytes:
+    template = templates().get_template("claim.json.j2")
+    return template.render(kind=f"{driver}/claim", devices=devices, driver_edits=driver_edits).encode()
+
+
+def mount(host_path: str, container_path: str, access: str = "ro", *options: str) -> Json:
+    all_options = [access, *options, "nosuid", "nodev", "bind"]
+    return {"hostPath": host_path, "containerPath": container_path, "options": all_options}
+
+
+@cache
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.policies["json.dumps_kwargs"] = {}
+    return environment

@@ -1,0 +1,107 @@
+"""Holds the node's claims against the API server: rebuilds lost records, and removes what is left over."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Generic, NoReturn
+
+from dra_gpu_driver.hardware.procfs import mounted_anywhere
+from dra_gpu_driver.kube.api import ApiError
+from dra_gpu_driver.kube.claims import ClaimReader
+from dra_gpu_driver.model.claims import Claim
+from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.model.grants import G, grant_ids_of
+from dra_gpu_driver.prepare.preparer import recover_plan
+from dra_gpu_driver.prepare.provider import Provider
+from dra_gpu_driver.prepare.store import ClaimStore
+
+log = logging.getLogger(__name__)
+
+# Leftovers need a kubelet that has lost its state, and one that blocks a claim is checked at once.
+_SWEEP_SECONDS = 600
+_RETRY_SECONDS = 5
+
+
+class Sweeper(Generic[G]):
+    def __init__(
+        self,
+        reader: ClaimReader,
+        store: ClaimStore[G],
+        provider: Callable[[], Provider[G]],
+        procfs_root: Path,
+        on_repair: Callable[[str], None],
+    ) -> None:
+        self._reader = reader
+        self._store = store
+        self._provider = provider
+        self._procfs_root = procfs_root
+        self._on_repair = on_repair
+        self._doubted: set[str] = set()
+        self._wake = threading.Event()
+
+    def doubt(self, uids: Iterable[str]) -> None:
+        """Have these checked soon."""
+        self._doubted.update(uids)
+        self._wake.set()
+
+    def keep_sweeping(self) -> NoReturn:
+        while True:
+            self._doubted |= self._store.uids_with_files()
+            next_sweep = time.monotonic() + _SWEEP_SECONDS
+            while (remaining := next_sweep - time.monotonic()) > 0:
+                self._wake.clear()
+                if self._doubted:
+                    self._check_doubted()
+                    time.sleep(_RETRY_SECONDS if self._doubted else 1)
+                else:
+                    self._wake.wait(remaining)
+
+    def _check_doubted(self) -> None:
+        for uid in self._doubted.copy():
+            try:
+                if self._settle(uid):
+                    self._doubted.discard(uid)
+            except ApiError as error:
+                log.debug("cannot check the prepared claims: %s", error)
+                return
+            except (OSError, ClaimError) as error:
+                log.debug("cannot check claim %s: %s", uid, error)
+
+    def _settle(self, uid: str) -> bool:
+        """False while the claim is gone but its containers are not."""
+        store = self._store
+        # Without the lock first, so that a slow API server does not hold up this claim's unprepare.
+        claim, booked = self._read(uid), store.bookings.get(uid)
+        if claim and booked and booked.grant_ids == grant_ids_of(claim) and store.has_record(uid):
+            return True
+        with store.locks.claim(uid):
+            if not store.has_files(uid):
+                store.remove(uid)
+                return True
+            # Again, since it may have been allocated and prepared anew in between.
+            claim, provider = self._read(uid), self._provider()
+            if claim and (plan := recover_plan(store, provider, claim)):
+                if store.restore(plan, provider.render(plan, store.directory(uid))):
+                    log.info("rebuilt the record of %s (%s)", plan.claim, uid)
+                    self._on_repair("rebuilt")
+                return True
+            if any(
+                path.parts[:1] == (uid,) for path in mounted_anywhere(self._procfs_root, store.claims_dir)
+            ):
+                return False
+            store.remove(uid)
+        log.info("removed what was left of claim %s", uid)
+        self._on_repair("swept")
+        return True
+
+    def _read(self, uid: str) -> Claim | None:
+        """None only if the claim is certainly gone, or if nothing on the node says which claim it was."""
+        ref = self._store.trace(uid)
+        try:
+            return self._reader.claim(ref) if ref else None
+        except ClaimError as error:
+            if error.reason is Reason.CLAIM_GONE:
+                return None
+            raise

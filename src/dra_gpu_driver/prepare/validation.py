@@ -1,0 +1,38 @@
+"""What both drivers refuse, whatever their devices."""
+
+import json
+
+from dra_gpu_driver.model.claims import Claim
+from dra_gpu_driver.model.devices import PLACEHOLDER_PREFIX
+from dra_gpu_driver.model.errors import ClaimError, Reason
+
+
+def refuse_unusable(claim: Claim, driver: str, node_name: str) -> None:
+    if not claim.results:
+        raise ClaimError(
+            Reason.NOT_ALLOCATED,
+            f"the claim is not allocated to a device of {driver}. "
+            "Let the scheduler place the pod: do not set spec.nodeName.",
+        )
+    # There is nothing to configure, and a setting that is silently ignored would mislead its author.
+    for config in claim.configs:
+        if config.parameters != {} and any(config.applies_to(result) for result in claim.results):
+            raise ClaimError(
+                Reason.BAD_CONFIG,
+                f"{driver} takes no opaque config, but got {json.dumps(config.parameters)[:200]}. "
+                f"Remove it from the {'DeviceClass' if config.from_class else 'claim'}; "
+                "a share is asked for with capacity.requests.",
+            )
+    for result in claim.results:
+        if result.device.startswith(PLACEHOLDER_PREFIX):
+            raise ClaimError(
+                Reason.PLACEHOLDER,
+                f"request {result.request} got {result.device}, which is not real. Use a DeviceClass "
+                f"of the chart, or have yours test device.attributes['{driver}'].type",
+            )
+        if result.pool != node_name:
+            raise ClaimError(
+                Reason.UNKNOWN_DEVICE,
+                f"request {result.request} got {result.device} of pool {result.pool}, which is not on node "
+                f"{node_name}. Create the pod and its claim again.",
+            )

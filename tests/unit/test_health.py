@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import pytest
+
+from dra_gpu_driver.hardware.cards import Card, MigInstance
+from dra_gpu_driver.hardware.describe import nvlink_groups
+from dra_gpu_driver.hardware.health import Condition, Recovery, Xid
+from dra_gpu_driver.hardware.logbook import encode_logbook, read_logbook
+
+CARD = Card("GPU-0", 0, "0", "A100", "Nvidia", "Ampere", "None", "8.0", 1 << 30, [], None)
+
+
+def after(code, *answers):
+    """Each answer is a recovery action and the seconds since the XID."""
+    condition = Condition(CARD, recovery=answers[0][0]).after_xid(Xid(code, None, 0))
+    for recovery, now in answers:
+        condition = condition.after_answer(CARD, recovery, now)
+    return condition
+
+
+@pytest.mark.parametrize(
+    ("code", "answers", "reason", "awaits_reset"),
+    [
+        (61, [(Recovery.NONE, 59)], "xid-61", False),
+        (61, [(Recovery.NONE, 60)], None, False),
+        (61, [(Recovery.UNKNOWN, 60)], None, False),
+        (48, [(Recovery.NONE, 60)], None, False),
+        (48, [(Recovery.UNKNOWN, 9999)], "xid-48", True),
+        (61, [(Recovery.RESET, 9999)], "xid-61", True),
+        (61, [(Recovery.REBOOT, 9999)], "xid-61", False),
+        (48, [(Recovery.RESET, 1), (Recovery.NONE, 2)], None, False),
+    ],
+)
+def test_when_an_xid_stops_counting(code, answers, reason, awaits_reset):
+    condition = after(code, *answers)
+
+    assert (condition.fault() and condition.fault().reason, condition.awaits_reset) == (reason, awaits_reset)
+
+
+def test_a_recovery_action_counts_even_if_its_xid_was_never_heard():
+    assert Condition().after_answer(CARD, Recovery.RESET, 0).fault().reason == "needs-reset"
+
+
+def test_a_storm_of_xids_takes_no_more_memory():
+    condition = Condition(CARD)
+    for at in range(1000):
+        condition = condition.after_xid(Xid(61, None, at))
+
+    assert condition.xids == (Xid(61, None, 999),)
+
+
+def test_the_logbook_holds_until_a_reboot(tmp_path):
+    card = replace(CARD, mig_instances=[MigInstance("MIG-1", "1g.5gb", 1, 0, 5, {"decoders": 0})])
+    conditions = [Condition(card, xids=(Xid(61, 1, 5.5),)), Condition(error="lost")]
+    path = tmp_path / "gpus.json"
+
+    path.write_bytes(encode_logbook(conditions))
+    assert read_logbook(path) == conditions
+    for content in (encode_logbook(conditions).replace(b'id": "', b'id": "0'), b"[]", b"{"):
+        path.write_bytes(content)
+        assert read_logbook(path) == []
+
+
+def test_in_a_cube_mesh_a_group_has_only_cards_that_are_all_linked():
+    """As in a DGX-1: two full quads, and each card also linked to its twin in the other."""
+    cards = [
+        replace(CARD, uuid=str(n), pci_address=str(n), nvlink_peers=[str(n ^ step) for step in (1, 2, 3, 4)])
+        for n in range(8)
+    ]
+
+    assert list(nvlink_groups(cards).values()) == ["0"] * 4 + ["4"] * 4
