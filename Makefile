@@ -4,7 +4,7 @@ C_FILES := $(wildcard src/dra_gpu_driver/limiter/c/*.[ch] src/dra_gpu_driver/lab
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py \
 	$(wildcard proto/*/*.proto) src/dra_gpu_driver/limiter/c/flags $(C_FILES)
 
-.PHONY: demo test test-gpu lint bench install constraints
+.PHONY: demo test test-gpu chaos lint bench install constraints
 
 demo: install
 	$(BIN)/dra-gpu-driver demo
@@ -15,6 +15,10 @@ test: lint
 # On a machine with a GPU, with the Python that has PyTorch, JAX and CuPy. It installs nothing.
 test-gpu:
 	$(PYTHON) -m pytest gpu_tests
+
+# CHAOS="--claims 500 --faults 50 --seed 2" gives another run.
+chaos: install
+	PYTHONPATH=tests $(BIN)/python -m chaos $(CHAOS)
 
 lint: install
 	$(BIN)/ruff check

@@ -1,7 +1,7 @@
 from dra_gpu_driver.lab.commands import wait_for
 
 from support.manifests import claim, container, pod, request, workload
-from support.space import PLUGIN, claim_files, on_node, plugin_page, published_gpus, slices
+from support.space import PLUGIN, claim_files, on_node, plugin_page, plugin_pod, published_gpus, slices
 
 
 def kill_on_node(lab, program):
@@ -36,3 +36,30 @@ def test_a_new_plugin_pod_takes_over_prepared_claims(space, lab):
     space.create(pod("new", container("main", "c")))
     assert space.view("new").grants == old.grants
     assert (claim_files(lab), slices(lab)) == (files, published)
+
+
+def test_an_upgrade_has_no_gap(space, lab):
+    running, published = space.run(*workload("running", request(memory="1Gi"))), slices(lab)
+    old = plugin_pod(lab)["metadata"]["name"]
+    daemon_set = ("--namespace=kube-system", "daemonset/dra-gpu-driver-plugin")
+
+    lab.kubectl("rollout", "restart", *daemon_set)
+
+    served = 0
+    while old in lab.kubectl("get", "pods", *PLUGIN) or not served:
+        space.run(*workload(name := f"during-{served}", request(memory="1Gi")))
+        space.kubectl("delete", f"pod/{name}")
+        served += 1
+    assert not space.get("events", "--field-selector=reason=FailedPrepareDynamicResources")["items"]
+    assert "another plugin is at work" in lab.kubectl("logs", "--tail=-1", *PLUGIN)
+    assert (space.view("running"), slices(lab)) == (running, published)
+
+
+def test_a_container_restarts_with_its_limit_after_the_cdi_directory_is_emptied(space, lab):
+    before = space.run(*workload("p", request(memory="1Gi")))
+
+    on_node(lab, "rm /run/cdi/*")
+    space.kubectl("exec", "p", "--", "kill", "1")
+
+    wait_for("the restart", lambda: space.get("pod/p")["status"]["containerStatuses"][0]["restartCount"])
+    assert space.view("p") == before

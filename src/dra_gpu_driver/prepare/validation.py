@@ -27,8 +27,8 @@ def refuse_unusable(claim: Claim, driver: str, node_name: str) -> None:
         if result.device.startswith(PLACEHOLDER_PREFIX):
             raise ClaimError(
                 Reason.PLACEHOLDER,
-                f"request {result.request} got {result.device}, which is not real. Use a DeviceClass "
-                f"of the chart, or have yours test device.attributes['{driver}'].type",
+                f"request {result.request} got {result.device}, which is not real. Use a DeviceClass of the "
+                f"chart, or add this selector to yours: device.attributes['{driver}'].type != 'placeholder'",
             )
         if result.pool != node_name:
             raise ClaimError(

@@ -1,0 +1,129 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from dra_gpu_driver.doctor.cluster import ClusterFacts, check_cluster
+from dra_gpu_driver.doctor.node import check_runtime
+from dra_gpu_driver.kubelet.runtime import Runtime
+from dra_gpu_driver.publish.slices import Layout
+
+from support.manifests import DRIVER, RESOURCE_V1, device_class, result
+from support.space import plugin_pod
+
+
+def doctor(lab, *flags):
+    command = [sys.executable, "-m", "dra_gpu_driver", "doctor", *flags]
+    return subprocess.run(command, env=lab.environment(), capture_output=True, text=True, check=False)
+
+
+def problems(findings):
+    found = [each if isinstance(each, dict) else vars(each) for each in findings]
+    assert all(each["fix"] for each in found if each["level"] != "ok")
+    return {each["check"]: f"{each['text']} {each['fix']}" for each in found if each["level"] != "ok"}
+
+
+def test_a_sound_cluster_passes_from_outside_and_from_the_plugins_pod(lab):
+    done = doctor(lab, "--node=lab")
+    name = plugin_pod(lab)["metadata"]["name"]
+    this_node = (
+        sys.executable,
+        "-m",
+        "dra_gpu_driver",
+        "doctor",
+        "--this-node",
+        "--sysfs-root=/host/run/lab/driver/sys",
+    )
+
+    inside = lab.kubectl("exec", "--namespace=kube-system", name, "--", *this_node)
+
+    assert done.returncode == 0
+    for output in (done.stdout, inside):
+        assert {line.split()[0] for line in output.splitlines()} == {"ok"}
+        assert "reads CDI specs from /var/run/cdi" in output
+    assert "there is no Node nope" in doctor(lab, "--node=nope").stderr
+
+
+def test_a_careless_class_an_incomplete_pool_and_a_rival_are_found(space, lab):
+    status = {"allocatable": {"nvidia.com/gpu": "2"}, "nodeInfo": {"kubeletVersion": "v1.34.1+k3s1"}}
+    pool = {"name": space.name, "generation": 1, "resourceSliceCount": 2}
+    metadata = {"name": space.name}
+    space.create(
+        device_class(space.name, f'device.driver == "{DRIVER}"'),
+        {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status},
+        {
+            "apiVersion": RESOURCE_V1,
+            "kind": "ResourceSlice",
+            "metadata": metadata,
+            "spec": {"driver": DRIVER, "nodeName": space.name, "pool": pool},
+        },
+    )
+
+    done = doctor(lab, "-o", "json")
+
+    found = problems(json.loads(done.stdout))
+    assert done.returncode == 1
+    assert f"DeviceClass {space.name} also selects" in found["classes"]
+    assert "incomplete" in found["slices"]
+    assert "A device plugin offers nvidia.com/gpu" in found["competitors"]
+    assert "Upgrade to 1.34.2" in found["kubelet"]
+
+
+def test_on_a_node_a_wrong_driver_root_and_a_live_device_plugin_are_found(lab, plugin):
+    (plugin.directory / "device-plugins").mkdir()
+    flags = (f"--host-root={plugin.directory}", "--kubelet-dir=/", f"--sysfs-root={plugin.driver_root}/sys")
+
+    def check(*more):
+        return problems(json.loads(doctor(lab, "--this-node", "-o", "json", *flags, *more).stdout))
+
+    with socket.create_server(
+        str(plugin.directory / "device-plugins/nvidia-gpu.sock"), family=socket.AF_UNIX
+    ):
+        found = check()
+
+    assert "point --driver-root at it" in found["driver"]
+    assert "device-plugins/nvidia-gpu.sock" in found["competitors"]
+    assert check("--driver-root=/driver").keys() == {"runtime"}
+
+
+@pytest.mark.parametrize(
+    ("runtime", "fix"),
+    [
+        (Runtime("containerd", "v1.7.24", {"enableCDI": False}), "enable_cdi = true"),
+        (Runtime("containerd", "1.6.20", {}), "With 1.7.2 or newer"),
+        (
+            Runtime("containerd", "v2.1.0", {"enableCDI": True, "cdiSpecDirs": ["/opt/cdi"]}),
+            "cdiDir to /opt/cdi",
+        ),
+        (Runtime("containerd", "v2.3.0", {"containerd": {"defaultRuntimeName": "nvidia"}}), '= "runc"'),
+        (Runtime("cri-o", "1.34.0", {}), None),
+    ],
+)
+def test_runtimes(tmp_path, runtime, fix):
+    found = problems(check_runtime(runtime, tmp_path, tmp_path.parents[-1] / "var/run/cdi"))
+
+    assert fix in found["runtime"] if fix else not found
+
+
+@pytest.mark.parametrize(
+    ("layout", "fix"),
+    [
+        (Layout(sharing=False, placeholders=False, taints=True), "DRAConsumableCapacity is off"),
+        (Layout(sharing=True, placeholders=False, taints=False), "DRADeviceTaints is off"),
+        (Layout(sharing=True, placeholders=False, taints=True), "--runtime-config=resource.k8s.io/v1alpha3"),
+        (None, "the scheduler has DRAConsumableCapacity"),
+    ],
+)
+def test_gates(layout, fix):
+    pool = {"name": "n", "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": DRIVER, "pool": pool, "devices": [{"name": "gpu-0", "allowMultipleAllocations": True}]}
+    claim = {"status": {"allocation": {"devices": {"results": [result("gpu-0", "n")]}}}}
+
+    findings = list(
+        check_cluster(ClusterFacts(layout, True, [], [{"spec": spec}], [] if layout else [claim], []))
+    )
+
+    assert any(fix in f"{each.text} {each.fix}" for each in findings if each.level != "ok")
+    assert "deviceClass.create=true" in problems(findings)["classes"]
