@@ -47,9 +47,10 @@ class Storm:
 
     def published(self):
         slices = self.api.get(f"{RESOURCE_API}/resourceslices")["items"]
-        return [
+        devices = (
             each for item in slices for each in item["spec"]["devices"] if "placeholder" not in each["name"]
-        ]
+        )
+        return [each | {"taints": [taint["key"] for taint in each.get("taints", ())]} for each in devices]
 
     @contextmanager
     def checking(self):
@@ -121,7 +122,8 @@ def run_storm(claims, faults, seed):
     storm.plugin.process.terminate()
     log = PLUGIN_LOG.read_text()
     if storm.violations:
-        print(log[-20_000:], capture(["kubectl", "describe", "pods"])[-20_000:], sep="\n", file=sys.stderr)
+        complaints = "\n".join(line for line in log.splitlines() if " INFO " not in line)
+        print(complaints[-5000:], capture(["kubectl", "describe", "pods"])[-5000:], sep="\n", file=sys.stderr)
     return {
         "violations": storm.violations,
         "seconds": round(time.monotonic() - started),

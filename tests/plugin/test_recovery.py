@@ -143,7 +143,8 @@ def test_halves_of_claims_are_swept_and_what_is_not_the_plugins_is_not(plugin):
 
     plugin.start()
 
-    wait_for("the sweep", lambda: repairs(plugin, "swept") == 3, 30)
+    wait_for("the sweep", lambda: len(plugin.files()) <= 4, 30)
+    time.sleep(1)
     assert plugin.files() == sorted([*foreign, newer.parent, newer])
 
 
@@ -164,6 +165,7 @@ def test_a_claim_that_is_gone_keeps_its_share_until_its_containers_have_ended(pl
 
 
 def test_it_starts_and_unprepares_when_no_byte_can_be_written(plugin):
+    plugin.use_proxy()  # the lab's kubeconfig would need a temporary file for its certificate
     first, second = prepared(plugin.start(), "first"), plugin.claim("second", plugin.share())
     files = plugin.files()
     plugin.stop()

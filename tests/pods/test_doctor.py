@@ -47,7 +47,10 @@ def test_a_sound_cluster_passes_from_outside_and_from_the_plugins_pod(lab):
 
 
 def test_a_careless_class_an_incomplete_pool_and_a_rival_are_found(space, lab):
-    status = {"allocatable": {"nvidia.com/gpu": "2"}, "nodeInfo": {"kubeletVersion": "v1.34.1+k3s1"}}
+    status = {
+        "allocatable": {"nvidia.com/gpu": "2"},
+        "nodeInfo": lab.get("node/lab")["status"]["nodeInfo"] | {"kubeletVersion": "v1.34.1+k3s1"},
+    }
     pool = {"name": space.name, "generation": 1, "resourceSliceCount": 2}
     metadata = {"name": space.name}
     space.create(

@@ -1,20 +1,23 @@
 from dra_gpu_driver.lab.commands import wait_for
 
 from support.manifests import claim, container, pod, request, workload
-from support.space import PLUGIN, claim_files, on_node, plugin_page, plugin_pod, published_gpus, slices
-
-
-def kill_on_node(lab, program):
-    on_node(
-        lab, f'for p in /proc/[0-9]*; do [ "$(cat $p/comm)" = {program} ] && kill ${{p#/proc/}}; done; true'
-    )
+from support.space import (
+    PLUGIN,
+    claim_files,
+    on_node,
+    plugin_page,
+    plugin_pod,
+    published_gpus,
+    signal_on_node,
+    slices,
+)
 
 
 def test_slices_return_after_a_restarted_kubelet_wipes_them(space, lab):
     before = space.run(*workload("before", request(memory="1Gi")))
     (old,) = slices(lab)
 
-    kill_on_node(lab, "kubelet")
+    signal_on_node(lab, "kubelet")
 
     wait_for(
         "a new slice", lambda: [s for s in slices(lab) if s["metadata"]["uid"] != old["metadata"]["uid"]]
@@ -50,7 +53,7 @@ def test_an_upgrade_has_no_gap(space, lab):
         space.run(*workload(name := f"during-{served}", request(memory="1Gi")))
         space.kubectl("delete", f"pod/{name}")
         served += 1
-    assert not space.get("events", "--field-selector=reason=FailedPrepareDynamicResources")["items"]
+    assert space.kubectl("get", "events", "--field-selector=reason=FailedPrepareDynamicResources") == ""
     assert "another plugin is at work" in lab.kubectl("logs", "--tail=-1", *PLUGIN)
     assert (space.view("running"), slices(lab)) == (running, published)
 

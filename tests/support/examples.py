@@ -8,7 +8,7 @@ from dra_gpu_driver.lab.observe import observe_pods
 from support.manifests import GIB
 
 REPOSITORY = Path(__file__).parents[2]
-EXAMPLES = sorted(path.stem for path in (REPOSITORY / "deviceclasses/examples").iterdir())
+EXAMPLES = sorted(path.stem for path in REPOSITORY.glob("deviceclasses/examples/*.yaml"))
 
 WHOLE = ("whole", "unlimited", "unlimited")
 # For each container: the minors of its GPUs, and what each of its grants says.

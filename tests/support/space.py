@@ -10,6 +10,7 @@ from dra_gpu_driver.lab.observe import observe
 from support.manifests import DRIVER
 
 CLAIMS_DIR = f"/var/lib/kubelet/plugins/{DRIVER}/claims"
+CPU_CLAIMS_DIR = "/var/lib/kubelet/plugins/cpu.dra.internal/claims"
 PLUGIN = ("--namespace=kube-system", "--selector=app.kubernetes.io/component=plugin")
 
 
@@ -17,8 +18,17 @@ def on_node(cluster, script):
     return capture(cluster.on_node(["sh", "-c", script]))
 
 
+def signal_on_node(cluster, program):
+    on_node(
+        cluster,
+        f'for p in /proc/[0-9]*; do [ "$(cat $p/comm)" = {program} ] && kill ${{p#/proc/}}; done; true',
+    )
+
+
 def claim_files(cluster):
-    return on_node(cluster, f"find /run/cdi {CLAIMS_DIR} -mindepth 1 2>/dev/null; true").split()
+    return on_node(
+        cluster, f"find /run/cdi {CLAIMS_DIR} {CPU_CLAIMS_DIR} -mindepth 1 2>/dev/null; true"
+    ).split()
 
 
 def slices(cluster, node="lab"):

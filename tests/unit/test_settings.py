@@ -37,6 +37,8 @@ def test_the_defaults():
         "placeholders": "auto",
         "over_limit": "kill",
         "ignore_xids": frozenset(),
+        "cpu_pools": (),
+        "nri_socket": Path("/var/run/nri/nri.sock"),
         "http_address": None,
         "log_level": "info",
     }

@@ -1,4 +1,5 @@
 {{- $pluginDir := clean (print .Values.kubeletDir "/plugins/gpu.dra.internal") }}
+{{- $cpuPluginDir := clean (print .Values.kubeletDir "/plugins/cpu.dra.internal") }}
 {{- $registryDir := clean (print .Values.kubeletDir "/plugins_registry") -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -57,6 +58,9 @@ spec:
             - {name: DRA_GPU_DRIVER_ROOT, value: {{ quote .Values.driverRoot }}}
             - {name: DRA_GPU_KUBELET_DIR, value: {{ quote .Values.kubeletDir }}}
             - {name: DRA_GPU_CDI_DIR, value: {{ quote .Values.cdiDir }}}
+            {{- with .Values.cpuPools }}
+            - {name: DRA_GPU_CPU_POOLS, value: {{ toYaml . | toJson }}}
+            {{- end }}
             - name: DRA_GPU_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -90,6 +94,8 @@ spec:
             # The same paths as on the host, because the kubelet and the runtime are told of them.
             - name: plugin
               mountPath: {{ quote $pluginDir }}
+            - name: cpu-plugin
+              mountPath: {{ quote $cpuPluginDir }}
             - name: registry
               mountPath: {{ quote $registryDir }}
             - name: cdi
@@ -99,6 +105,8 @@ spec:
           hostPath: {path: /, type: Directory}
         - name: plugin
           hostPath: {path: {{ quote $pluginDir }}, type: DirectoryOrCreate}
+        - name: cpu-plugin
+          hostPath: {path: {{ quote $cpuPluginDir }}, type: DirectoryOrCreate}
         - name: registry
           hostPath: {path: {{ quote $registryDir }}, type: Directory}
         - name: cdi

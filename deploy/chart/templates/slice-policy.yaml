@@ -24,7 +24,8 @@ spec:
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
   validations:
     - expression: >-
-        variables.spec.driver == "gpu.dra.internal" && variables.spec.?nodeName.orValue("") in variables.ownNodes
+        variables.spec.driver in ["gpu.dra.internal", "cpu.dra.internal"] &&
+        variables.spec.?nodeName.orValue("") in variables.ownNodes
       message: the plugin may write only its own driver's slices on its own node
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -11,12 +11,19 @@ _MAX_BYTES = 64 * 1024
 _NULL = "tag:yaml.org,2002:null"
 
 
+class Structured(click.ParamType[object]):
+    """The type of a setting that is more than one plain value."""
+
+    def read(self, node: yaml.Node, source: str) -> object:
+        raise NotImplementedError
+
+
 def load_config_file(context: click.Context, own_option: click.Parameter, path: Path | None) -> None:
     """The file gives defaults, so flags and environment variables win over it."""
     if path is None:
         return
     options = {_camel_case(p.name): p for p in context.command.params if p.name and p is not own_option}
-    defaults: dict[str, str] = {}
+    defaults: dict[str, object] = {}
     for key, value in _entries(path):
         place = f"{path}, line {key.start_mark.line + 1}"
         name = key.value[:60] if isinstance(key, yaml.ScalarNode) else ""
@@ -27,6 +34,9 @@ def load_config_file(context: click.Context, own_option: click.Parameter, path: 
             raise click.BadParameter(f"{place}: there is no setting {name!r}. {hint}")
         if option.name in defaults:
             raise click.BadParameter(f"{place}: {name} is set twice. Remove one.")
+        if isinstance(option.type, Structured):
+            defaults[option.name] = option.type.read(value, str(path))
+            continue
         if not isinstance(value, yaml.ScalarNode) or value.tag == _NULL:
             raise click.BadParameter(f"{place}: {name} needs one plain value. Give one, or remove the line.")
         try:
@@ -38,25 +48,28 @@ def load_config_file(context: click.Context, own_option: click.Parameter, path: 
     context.default_map = defaults
 
 
+def compose(content: bytes, source: str) -> list[yaml.Node]:
+    """The documents that are not empty."""
+    if len(content) > _MAX_BYTES:
+        raise click.BadParameter(f"{source} is over {_MAX_BYTES // 1024} KiB. Is it the right file?")
+    try:
+        return [document for document in yaml.compose_all(content, yaml.SafeLoader) if document.tag != _NULL]
+    except yaml.YAMLError as error:
+        raise click.BadParameter(f"{source} is not YAML in UTF-8: {error}") from None
+    except RecursionError:
+        raise click.BadParameter(
+            f"{source} is nested too deeply. Settings are lines like `slots: 8`."
+        ) from None
+
+
 def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise click.BadParameter(f"{path} is over {_MAX_BYTES // 1024} KiB. Is it the right file?")
-    try:
-        documents = list(yaml.compose_all(content, yaml.SafeLoader))
-    except yaml.YAMLError as error:
-        raise click.BadParameter(f"{path} is not YAML in UTF-8: {error}") from None
-    except RecursionError:
-        raise click.BadParameter(
-            f"{path} is nested too deeply. Settings are lines like `slots: 8`."
-        ) from None
-    for document in documents:
-        if isinstance(document, yaml.MappingNode):
-            yield from document.value
-        elif document.tag != _NULL:
+    for document in compose(content, str(path)):
+        if not isinstance(document, yaml.MappingNode):
             line = document.start_mark.line + 1
             raise click.BadParameter(f"{path}, line {line}: expected a setting such as `slots: 8`.")
+        yield from document.value
 
 
 def _camel_case(name: str) -> str:

@@ -41,7 +41,10 @@ def up(gpus: str, stock: bool, no_plugin: bool, lab_dir: "LabDir", output: str) 
     from dra_gpu_driver.lab import lifecycle
     from dra_gpu_driver.lab.components import ALPHA_GATES
 
-    lifecycle.up(lab_dir, lifecycle.LabSpec(gpus, () if stock else ALPHA_GATES, plugin=not no_plugin))
+    lifecycle.up(
+        lab_dir,
+        lifecycle.LabSpec(gpus, () if stock else ALPHA_GATES, plugin=not no_plugin, cpu_pools=not stock),
+    )
     if output == "json":
         click.echo(json.dumps({"kubeconfig": str(lab_dir.kubeconfig), "logs": str(lab_dir.logs)}, indent=2))
     else:

@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from dra_gpu_driver.cli.config_file import load_config_file
+from dra_gpu_driver.cli.cpu_pools import CpuPools
 from dra_gpu_driver.cli.node_options import node_path_options
-from dra_gpu_driver.cli.options import address, node_name, option
+from dra_gpu_driver.cli.options import absolute_path, address, node_name, option
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -40,6 +41,19 @@ def _xids(text: str) -> frozenset[int]:
     help="What happens to a process that gets past its limit and keeps other shares' memory.",
 )
 @option("--ignore-xids", default="", type=_xids, metavar="N,...", help="More XIDs that leave a GPU healthy.")
+@option(
+    "--cpu-pools",
+    default="",
+    type=CpuPools(),
+    help="A list like [{name: dataplane, mode: exclusive, cpus: 4-11}].",
+)
+@option(
+    "--nri-socket",
+    default="/var/run/nri/nri.sock",
+    type=absolute_path,
+    metavar="FILE",
+    help="The runtime's, for CPU pools.",
+)
 @option("--http-address", type=address, metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
 @option(
     "--log-level",
@@ -56,7 +70,7 @@ def _xids(text: str) -> frozenset[int]:
     help="A YAML file with any of these settings, in camelCase.",
 )
 def plugin(log_level: str, placeholders: str, **settings: Any) -> None:
-    """Run the node daemon: publish the GPUs and prepare claims."""
+    """Run the node daemon: publish the GPUs and CPU pools, and prepare claims."""
     from dra_gpu_driver.hardware.discovery import DriverReplacedError
     from dra_gpu_driver.node.daemon import Daemon
     from dra_gpu_driver.node.settings import Settings

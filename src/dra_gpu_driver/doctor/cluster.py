@@ -1,5 +1,6 @@
 """The checks on what the API server holds."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,13 +8,19 @@ from dataclasses import dataclass
 
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.model.claims import Json, parse_selectors
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
 from dra_gpu_driver.model.devices import DRIVER_NAME, Device, DeviceType
 from dra_gpu_driver.model.errors import ClaimError
 from dra_gpu_driver.model.maintenance import MAINTENANCE_LABEL, is_in_maintenance
 from dra_gpu_driver.publish.slices import Layout
 from dra_gpu_driver.selectors.matcher import Matcher
 
-_CLASSES = (DRIVER_NAME, "mig.dra.internal", f"admin.{DRIVER_NAME}")
+_CLASSES = (
+    DRIVER_NAME,
+    "mig.dra.internal",
+    f"admin.{DRIVER_NAME}",
+    *(f"{mode}.{CPU_DRIVER_NAME}" for mode in Mode),
+)
 _ALL_COMPONENTS = "on the API server, scheduler, controller manager and kubelet"
 _COMPETING_DRIVERS = ("gpu.nvidia.com", "hami-core-gpu.project-hami.io")
 _COMPETING_RESOURCES = ("nvidia.com/gpu", "aliyun.com/gpu-mem", "tencent.com/vcuda-core")
@@ -32,12 +39,12 @@ class ClusterFacts:
 
 
 def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
-    ours = [item for item in facts.slices if item["spec"]["driver"] == DRIVER_NAME]
+    ours = [item for item in facts.slices if item["spec"]["driver"] in (DRIVER_NAME, CPU_DRIVER_NAME)]
     yield from _check_gates(facts)
     yield from _check_scheduler(ours, facts.claims)
     yield from _check_classes(facts.classes)
     yield from _check_slices(ours)
-    gpu_nodes = {item["spec"].get("nodeName") for item in ours}
+    gpu_nodes = {item["spec"].get("nodeName") for item in ours if item["spec"]["driver"] == DRIVER_NAME}
     competing = {
         item["spec"].get("nodeName") for item in facts.slices if item["spec"]["driver"] in _COMPETING_DRIVERS
     }
@@ -100,14 +107,16 @@ def _check_classes(classes: Sequence[Json]) -> Iterator[Finding]:
     else:
         yield Finding("classes", Level.OK, f"{', '.join(_CLASSES)} exist.")
     placeholder = Device("placeholder-0", {"type": DeviceType.PLACEHOLDER.value}, {}, shareable=True)
-    for item in classes:
+    for item, (driver, kind) in itertools.product(
+        classes, ((DRIVER_NAME, DeviceType.GPU), (CPU_DRIVER_NAME, Mode.EXCLUSIVE))
+    ):
         try:
-            is_careless = Matcher(DRIVER_NAME, parse_selectors(item["spec"])).matches(placeholder)
+            is_careless = Matcher(driver, parse_selectors(item["spec"])).matches(placeholder)
         except ClaimError:  # it asks for more than the driver's name
             continue
         if is_careless:
-            text = f"DeviceClass {item['metadata']['name']} also selects devices that are no usable GPUs."
-            fix = f'Add the selector device.attributes["{DRIVER_NAME}"].type == "gpu".'
+            text = f"DeviceClass {item['metadata']['name']} also selects the placeholders of {driver}."
+            fix = f'Add a selector such as device.attributes["{driver}"].type == "{kind}".'
             yield Finding("classes", Level.ERROR, text, fix)
 
 
@@ -117,13 +126,13 @@ def _check_slices(slices: Sequence[Json]) -> Iterator[Finding]:
         yield Finding("slices", Level.ERROR, f"No node publishes a device of {DRIVER_NAME}.", fix)
     by_pool = defaultdict(list)
     for item in slices:
-        by_pool[item["spec"]["pool"]["name"]].append(item["spec"])
-    for node, specs in by_pool.items():
+        by_pool[item["spec"]["driver"], item["spec"]["pool"]["name"]].append(item["spec"])
+    for (driver, node), specs in by_pool.items():
         newest = max((spec["pool"] for spec in specs), key=lambda pool: pool["generation"])
         if sum(spec["pool"] == newest for spec in specs) == newest["resourceSliceCount"]:
-            yield Finding("slices", Level.OK, "The pool is complete.", nodes=(node,))
+            yield Finding("slices", Level.OK, f"The pool of {driver} is complete.", nodes=(node,))
         else:
-            text = "The pool is incomplete, so the scheduler cannot use all of it."
+            text = f"The pool of {driver} is incomplete, so the scheduler cannot use all of it."
             yield Finding(
                 "slices", Level.ERROR, text, "See the plugin's log for why it cannot publish.", (node,)
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dra_gpu_driver.doctor.findings import Finding, Level
-from dra_gpu_driver.hardware.driver_root import resolve_inside
+from dra_gpu_driver.hardware.driver_root import on_host, resolve_inside
 from dra_gpu_driver.kubelet.runtime import Runtime, read_runtime
 from dra_gpu_driver.kubelet.sockets import is_abandoned
 from dra_gpu_driver.model.errors import DriverError
@@ -13,10 +13,12 @@ from dra_gpu_driver.model.inventory import Inventory
 _RUNTIME_RESTART = "in containerd's config.toml, and restart containerd."
 
 
-def check_node(inventory: Inventory, host_root: Path, kubelet_dir: Path, cdi_dir: Path) -> Iterator[Finding]:
+def check_node(
+    inventory: Inventory, host_root: Path, kubelet_dir: Path, cdi_dir: Path, *, has_cpu_pools: bool = False
+) -> Iterator[Finding]:
     """`kubelet_dir` and `cdi_dir` are as the host sees them."""
     yield from _check_gpus(inventory)
-    if not (inventory.gpus or inventory.problem):
+    if not (inventory.gpus or inventory.problem or has_cpu_pools):
         return
     try:
         yield from check_runtime(read_runtime(host_root), host_root, cdi_dir)
@@ -24,7 +26,7 @@ def check_node(inventory: Inventory, host_root: Path, kubelet_dir: Path, cdi_dir
         yield Finding(
             "runtime", Level.SKIPPED, f"CDI is not checked: {error}.", "Run this as root on the node."
         )
-    yield from _check_device_plugins(host_root / resolve_inside(host_root, kubelet_dir).relative_to("/"))
+    yield from _check_device_plugins(on_host(host_root, kubelet_dir))
     enforce = host_root / "sys/fs/selinux/enforce"
     if enforce.exists() and enforce.read_text().strip() == "1":
         yield Finding(
@@ -41,7 +43,7 @@ def check_runtime(runtime: Runtime, host_root: Path, cdi_dir: Path) -> Iterator[
     if not runtime.config.get(
         "enableCDI", runtime.name != "containerd" or not runtime.version.lstrip("v").startswith("1.")
     ):
-        text = f"{name} has CDI off, so containers start without their GPUs."
+        text = f"{name} has CDI off, so containers start without their devices."
         yield Finding(
             "runtime", Level.ERROR, text, f"With 1.7.2 or newer, set enable_cdi = true {_RUNTIME_RESTART}"
         )

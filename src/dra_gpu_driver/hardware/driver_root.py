@@ -129,6 +129,11 @@ def _soname_if_64_bit(library: Path) -> str | None:
         raise DriverError(f"{library} is damaged: {error}. Install the driver again.") from error
 
 
+def on_host(host_root: Path, path: Path) -> Path:
+    """Where this process finds what the host has at `path`."""
+    return host_root / resolve_inside(host_root, path).relative_to("/")
+
+
 def resolve_inside(root: Path, path: Path) -> Path:
     """Follow links as a process would whose / is `root`: absolute targets must not lead out of it."""
     resolved = Path("/")

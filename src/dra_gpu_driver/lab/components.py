@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from dra_gpu_driver.lab.cpus import CONTAINERD_WITH_NRI, write_runc
 from dra_gpu_driver.lab.images import BASE_IMAGE
 from dra_gpu_driver.lab.places import (
     API_PORT,
@@ -69,8 +70,9 @@ _POD_NETWORK = {
 }
 
 
-def write_configuration(node_files: Path) -> None:
-    (node_files / "containerd.toml").write_text(_CONTAINERD)
+def write_configuration(node_files: Path, *, with_nri: bool) -> None:
+    (node_files / "containerd.toml").write_text(_CONTAINERD + (CONTAINERD_WITH_NRI if with_nri else ""))
+    write_runc(node_files)
     (node_files / "kubelet.json").write_text(json.dumps(_KUBELET))
     (node_files / "resolv.conf").write_text(f"nameserver {DNS_SERVICE_IP}\n")
     (node_files / "cni").mkdir()

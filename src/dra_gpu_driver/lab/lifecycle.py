@@ -20,6 +20,7 @@ from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.cluster import Cluster
 from dra_gpu_driver.lab.commands import require, wait_for
 from dra_gpu_driver.lab.components import ALPHA_GATES, write_configuration
+from dra_gpu_driver.lab.cpus import CPU_POOLS
 from dra_gpu_driver.lab.credentials import write_credentials
 from dra_gpu_driver.lab.images import write_images
 from dra_gpu_driver.lab.machine.identity import choose_ids
@@ -43,6 +44,7 @@ class LabSpec:
     gpus: str
     gates: Sequence[str] = ALPHA_GATES
     plugin: bool = True
+    cpu_pools: bool = False
     values: Sequence[str] = ()
     """For the chart, each as `helm --set` takes it."""
     also_expose: Sequence[Path] = ()
@@ -67,7 +69,7 @@ def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Clus
             directory.logs.mkdir(parents=True)
             write_driver_root(directory.node_files / NODE_DRIVER_ROOT.name, gpus)
             write_credentials(directory, listener.getsockname()[1])
-            write_configuration(directory.node_files)
+            write_configuration(directory.node_files, with_nri=spec.cpu_pools)
             write_images(directory.node_files / "images", tools)
             for path in (directory.node_files, *directory.node_files.rglob("*")):
                 os.lchown(path, *node_root)
@@ -187,7 +189,7 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         return not cluster.get(f"node/{NODE_NAME}")["spec"].get("taints")
 
     def gpus_are_published() -> bool:
-        if cluster.get("resourceslices")["items"]:
+        if len({item["spec"]["driver"] for item in cluster.get("resourceslices")["items"]}) > spec.cpu_pools:
             return True
         # Only shown if the wait is given up.
         warnings = cluster.get("events", "--all-namespaces", "--field-selector=type=Warning")["items"]
@@ -203,8 +205,11 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
             status.update("Installing the chart")
             sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
             values = (f"--set={value}" for value in (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, *spec.values))
+            pools = f"--set-json=cpuPools={json.dumps(CPU_POOLS if spec.cpu_pools else [])}"
             chart = (BUILT / "chart").resolve()
-            cluster.run("helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", *values)
+            cluster.run(
+                "helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", pools, *values
+            )
             wait("the plugin to publish the GPUs", gpus_are_published)
             wait("the chart's Deployments", deployments_are_ready)
         wait("the node", node_takes_pods)

@@ -50,6 +50,8 @@ class Device:
     capacity: Mapping[str, int]
     shareable: bool
     taint: Taint | None = None
+    fractional: bool = False
+    """Whether amounts need not be whole."""
 
 
 @dataclass(frozen=True)

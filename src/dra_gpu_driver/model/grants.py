@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic, Self, TypeVar
@@ -56,7 +57,7 @@ class Grant(BaseGrant):
             "claim": claim,
             "request": self.request,
         }
-        return "".join(f"{key}={value}\n" for key, value in fields.items()).encode()
+        return key_value_lines(fields)
 
     def _limits(self) -> dict[str, object]:
         limits = {"memory_bytes": self.memory_bytes, "compute_percent": self.compute_percent}
@@ -90,6 +91,10 @@ def grant_ids_of(claim: Claim) -> list[str]:
         for position, result in enumerate(claim.results)
     )
     return [hashlib.sha256(identity.encode()).hexdigest()[:16] for identity in identities]
+
+
+def key_value_lines(fields: Mapping[str, object]) -> bytes:
+    return "".join(f"{key}={value}\n" for key, value in fields.items()).encode()
 
 
 def claim_named_in(grant_file: bytes, uid: str) -> ClaimRef | None:

@@ -8,7 +8,7 @@ from dra_gpu_driver.model.claims import ClaimRef
 from dra_gpu_driver.model.devices import DeviceType
 from dra_gpu_driver.model.grants import Access, Grant
 from dra_gpu_driver.model.inventory import Inventory
-from dra_gpu_driver.prepare.provider import Held
+from dra_gpu_driver.prepare.bookings import Bookings
 from dra_gpu_driver.publish.slices import Layout
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,10 @@ _SHARING_IS_OFF = (
 
 class Announcer:
     def __init__(
-        self, events: Events, held: Held[Grant], warn_on_claim: Callable[[ClaimRef, str, str], None]
+        self, events: Events, booked: Bookings[Grant], warn_on_claim: Callable[[ClaimRef, str, str], None]
     ) -> None:
         self._events = events
-        self._held = held
+        self._booked = booked
         self._warn_on_claim = warn_on_claim
         self._announced: Inventory | None = None
         self._sharing = True
@@ -59,7 +59,9 @@ class Announcer:
                 message = f"{gpu.uuid} is unhealthy. {fault.message}"
                 self._events.warn_on_node("GPUUnhealthy", message)
                 tenants = {
-                    claim for claim, grant in self._held(gpu.device_name) if grant.access is not Access.ADMIN
+                    claim
+                    for claim, grant in self._booked.on(gpu.device_name)
+                    if grant.access is not Access.ADMIN
                 }
                 for claim in tenants:
                     self._warn_on_claim(claim, "GPUUnhealthy", message)

@@ -4,21 +4,26 @@ import logging
 import signal
 from contextlib import ExitStack
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.kube.api import Api
 from dra_gpu_driver.kube.events import Events
 from dra_gpu_driver.kube.follow import Changed, Listed, follow
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.model.maintenance import is_in_maintenance
-from dra_gpu_driver.node.driver import Surroundings
+from dra_gpu_driver.node.driver import NodeDriver, Surroundings
 from dra_gpu_driver.node.gpus import GpuDriver
 from dra_gpu_driver.node.http import start_http
 from dra_gpu_driver.node.jobs import Jobs
 from dra_gpu_driver.node.lead import Lead
 from dra_gpu_driver.node.metrics import Metrics
 from dra_gpu_driver.node.settings import Settings
+
+if TYPE_CHECKING:
+    from dra_gpu_driver.node.cpus import CpuDriver
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +45,8 @@ class Daemon:
             lead=Lead(settings.plugin_dir(DRIVER_NAME)),
         )
         self._gpus = GpuDriver(around)
-        self._drivers = [self._gpus.driver]
+        self._cpus = _start_cpus(around, self._gpus)
+        self._drivers: list[NodeDriver[Any]] = [each.driver for each in (self._gpus, self._cpus) if each]
         around.metrics.ready.set_function(lambda: self._readiness() is None)
         around.metrics.prepared.set_function(
             lambda: sum(len(each.store.bookings.plans()) for each in self._drivers)
@@ -83,6 +89,8 @@ class Daemon:
     def _lead(self) -> None:
         self._around.lead.wait()
         self._gpus.lead()
+        if self._cpus:
+            self._cpus.lead()
 
     def _follow_node(self) -> None:
         own = {"fieldSelector": f"metadata.name={self._around.settings.node_name}"}
@@ -103,17 +111,36 @@ class Daemon:
         return next(filter(None, (driver.liveness() for driver in self._drivers)), None)
 
     def _readiness(self) -> str | None:
-        return self._gpus.readiness()
+        return self._gpus.readiness() or (self._cpus.driver.readiness() if self._cpus else None)
 
     def _examine(self) -> Json:
         from dra_gpu_driver.doctor.node import check_node
 
         settings = self._around.settings
         findings = list(
-            check_node(self._gpus.inventory, settings.host_root, settings.kubelet_dir, settings.cdi_dir)
+            check_node(
+                self._gpus.inventory,
+                settings.host_root,
+                settings.kubelet_dir,
+                settings.cdi_dir,
+                has_cpu_pools=bool(settings.cpu_pools),
+            )
         )
+        if self._cpus and self._cpus.problem:
+            findings.append(Finding("cpu pools", Level.ERROR, self._cpus.problem, "Do as that says."))
+        elif settings.cpu_pools:
+            findings.append(Finding("cpu pools", Level.OK, "They are offered, and NRI pins containers."))
         if (problem := self._readiness()) not in (None, self._gpus.inventory.problem):
             findings.append(
                 Finding("plugin", Level.ERROR, f"It is not ready: {problem}", "See the plugin's log.")
             )
         return {"findings": list(map(asdict, findings))}
+
+
+def _start_cpus(around: Surroundings, gpus: GpuDriver) -> "CpuDriver | None":
+    """Also once the pools are gone from the settings, for the claims that they may have left."""
+    if not (around.settings.cpu_pools or (around.settings.plugin_dir(CPU_DRIVER_NAME) / "claims").exists()):
+        return None
+    from dra_gpu_driver.node.cpus import CpuDriver
+
+    return CpuDriver(around, has_gpu_claims=bool(gpus.driver.store.bookings.plans()))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Generic
 
@@ -84,6 +84,8 @@ class NodeDriver(Generic[G]):
         preparer = Preparer(self.reader, self.store, self._await_provider, settings.node_name, sweeper.doubt)
         self._service = DraService(preparer, name, settings.node_name, metrics.observe_claim)
         self._is_serving = False
+        with suppress(OSError):  # on a full disk
+            self.store.claims_dir.mkdir(parents=True, exist_ok=True)
         self.store.reread()
 
     def use(self, provider: Provider[G]) -> None:

@@ -44,7 +44,7 @@ class GpuDriver:
         self._monitor = Monitor(discovery, read_logbook(self._logbook), HARMLESS_XIDS | settings.ignore_xids)
         self._holders = Holders(driver.reader)
         self._watchdog = Watchdog(settings, driver.store, self._monitor, self._warn_on_claim)
-        self._announcer = Announcer(around.events, driver.store.bookings.on, self._warn_on_claim)
+        self._announcer = Announcer(around.events, driver.store.bookings, self._warn_on_claim)
         registry = around.metrics.registry
         registry.register(UsageCollector(driver.store, self._watchdog, self._holders))
         registry.register(HealthCollector(lambda: self.inventory, self._monitor, driver.publisher))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from dra_gpu_driver.model.cpus import PoolSpec
 from dra_gpu_driver.publish.features import Placeholders
 
 
@@ -27,6 +28,9 @@ class Settings:
     placeholders: Placeholders
     over_limit: Literal["kill", "report"]
     ignore_xids: frozenset[int]
+    cpu_pools: tuple[PoolSpec, ...]
+    nri_socket: Path
+    """As the host sees it."""
     http_address: tuple[str, int] | None
 
     def plugin_dir(self, driver: str) -> Path:

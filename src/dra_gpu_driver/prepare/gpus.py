@@ -12,11 +12,12 @@ from dra_gpu_driver.model.errors import ClaimError, Reason
 from dra_gpu_driver.model.grants import Access, Grant, Plan
 from dra_gpu_driver.model.inventory import Inventory
 from dra_gpu_driver.model.quantity import MIB
+from dra_gpu_driver.prepare.bookings import Bookings
 from dra_gpu_driver.prepare.cdi import SpecRenderer, ledger_file_name
 from dra_gpu_driver.prepare.completeness import refuse_partial_all
 from dra_gpu_driver.prepare.files import File, restore
 from dra_gpu_driver.prepare.planning import plan_claim, refuse_overbooking, refuse_overcommit
-from dra_gpu_driver.prepare.provider import Held, Rendered
+from dra_gpu_driver.prepare.provider import Rendered
 
 
 class GpuProvider:
@@ -33,7 +34,7 @@ class GpuProvider:
         self._gpus = {gpu.device_name: gpu for gpu in inventory.gpus}
         self._renderer = SpecRenderer(inventory, limiter_dir)
 
-    def plan(self, claim: Claim, held: Held[Grant], directory: Path) -> Plan[Grant]:
+    def plan(self, claim: Claim, booked: Bookings[Grant], directory: Path) -> Plan[Grant]:
         self._require_driver()
         return plan_claim(claim, self._gpus)
 
@@ -42,10 +43,10 @@ class GpuProvider:
         healthy = [gpu for gpu in self._inventory.gpus if gpu.uuid not in self._inventory.faults]
         refuse_partial_all(claim, healthy, self._slots, self._class_selectors)
 
-    def refuse_if_held(self, plan: Plan[Grant], held: Held[Grant]) -> None:
+    def refuse_if_held(self, plan: Plan[Grant], booked: Bookings[Grant]) -> None:
         for device in {grant.device for grant in plan.grants} & self._gpus.keys():
             own = (grant for grant in plan.grants if grant.device == device)
-            refuse_overcommit(own, held(device), self._gpus[device])
+            refuse_overcommit(own, booked.on(device), self._gpus[device])
 
     def render(self, plan: Plan[Grant], directory: Path) -> Rendered:
         self._require_driver()

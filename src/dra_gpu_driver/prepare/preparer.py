@@ -66,18 +66,19 @@ class Preparer(Generic[G]):
         log.info("unprepared %s", uid)
 
     def _create(self, claim: Claim, provider: Provider[G]) -> Plan[G]:
-        store, held, directory = self._store, self._store.bookings.on, self._store.directory(claim.ref.uid)
+        store, booked, directory = self._store, self._store.bookings, self._store.directory(claim.ref.uid)
         started, checked = time.monotonic(), False
         while True:
             try:
-                plan = provider.plan(claim, held, directory)
+                plan = provider.plan(claim, booked, directory)
                 if not checked:
                     provider.refuse_at_first_prepare(claim)
                     checked = True
                 store.create(
-                    plan, provider.render(plan, directory), partial(provider.refuse_if_held, plan, held)
+                    plan, provider.render(plan, directory), partial(provider.refuse_if_held, plan, booked)
                 )
             except StillHeldError as error:
+                store.reread()  # the holder may have been unprepared by another plugin
                 waited = time.monotonic() - started
                 self._on_blocked([holder.uid for holder in error.holders])
                 if waited > _PATIENCE_SECONDS:
@@ -108,5 +109,5 @@ def recover_plan(store: ClaimStore[G], provider: Provider[G], claim: Claim) -> P
     if (remembered := store.bookings.get(uid)) and remembered.grant_ids == grant_ids:
         return remembered
     if any((store.directory(uid) / grant_id).exists() for grant_id in grant_ids):
-        return provider.plan(claim, store.bookings.on, store.directory(uid))
+        return provider.plan(claim, store.bookings, store.directory(uid))
     return None

@@ -1,19 +1,17 @@
 """What a driver brings to the preparing and repairing that both drivers share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from dra_gpu_driver.model.claims import Claim, ClaimRef
 from dra_gpu_driver.model.errors import ClaimError, Reason
 from dra_gpu_driver.model.grants import G, Plan
+from dra_gpu_driver.prepare.bookings import Bookings
 from dra_gpu_driver.prepare.files import File
 
 # An Event's text is cut at 1,024 bytes, and the fix must not be lost.
 _MAX_HOLDER_CHARACTERS = 600
-
-Held = Callable[[str], Sequence[tuple[ClaimRef, G]]]
-"""The grants that prepared claims have on a device."""
 
 
 class StillHeldError(ClaimError):
@@ -36,13 +34,13 @@ class Rendered(NamedTuple):
 class Provider(Protocol[G]):
     """The node's devices at one moment. It never changes, so no call can mix two states of the node."""
 
-    def plan(self, claim: Claim, held: Held[G], directory: Path) -> Plan[G]:
+    def plan(self, claim: Claim, booked: Bookings[G], directory: Path) -> Plan[G]:
         """Must give the plan whose files are in `directory`, if there was one."""
 
     def refuse_at_first_prepare(self, claim: Claim) -> None:
         """What is wrong with an allocation, but must not stop a claim that has been in use."""
 
-    def refuse_if_held(self, plan: Plan[G], held: Held[G]) -> None:
+    def refuse_if_held(self, plan: Plan[G], booked: Bookings[G]) -> None:
         """Raises StillHeldError. Runs under the node's one lock, so it must not wait for anything."""
 
     def render(self, plan: Plan[G], directory: Path) -> Rendered:

@@ -78,11 +78,15 @@ class ClaimStore(Generic[G]):
             log.error("set aside the damaged record %s (%s); it is rebuilt from the claim", aside, error)
             return None
 
+    def peek(self, uid: str) -> Plan[G] | None:
+        """The record, or else what is remembered of it. Needs no lock."""
+        with suppress(OSError, DamagedRecordError):
+            return self._read(uid)
+        return self.bookings.get(uid)
+
     def trace(self, uid: str) -> ClaimRef | None:
         """Which claim the files are of, also if the record is lost."""
-        with suppress(OSError, DamagedRecordError):
-            return self._read(uid).claim
-        if plan := self.bookings.get(uid):
+        if plan := self.peek(uid):
             return plan.claim
         grants = (path for path in self.directory(uid).glob("*") if not path.suffix)
         return next(filter(None, (claim_named_in(path.read_bytes(), uid) for path in grants)), None)
@@ -95,11 +99,7 @@ class ClaimStore(Generic[G]):
             with self.locks.node() as changed_hands:
                 if changed_hands:
                     self.reread()
-                try:
-                    refuse_if_held()
-                except StillHeldError:
-                    self.reread()  # unprepare does not take the node's lock
-                    refuse_if_held()
+                refuse_if_held()
                 draft.replace(record.path)
                 self.bookings.put(plan)
             for file in (*rendered.files, self._spec(plan, rendered)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU
 from dra_gpu_driver.model.devices import MEMORY, PLACEHOLDER_PREFIX, SLOTS, Attribute, Device, Taint, Version
 from dra_gpu_driver.model.quantity import MIB
 
@@ -53,7 +54,7 @@ def encode_device(device: Device, headroom: int = 1) -> Json:
     if device.shareable:
         encoded["allowMultipleAllocations"] = True
         for name, amount in device.capacity.items():
-            encoded["capacity"][name]["requestPolicy"] = _request_policy(name, amount)
+            encoded["capacity"][name]["requestPolicy"] = _request_policy(name, amount, device.fractional)
     return encoded
 
 
@@ -76,10 +77,12 @@ def _placeholders(members: Sequence[Device], slice_number: int, *, tainted: bool
     ]
 
 
-def _request_policy(name: str, amount: int) -> Json:
-    default, step = {MEMORY: (amount, MIB), SLOTS: (1, 1)}.get(name, (0, 1))
+def _request_policy(name: str, amount: int, fractional: bool) -> Json:
+    default = {MEMORY: amount, SLOTS: 1, CPU: 1}.get(name, 0)
     # From 0, so that admin access can ask for nothing and fit on a full GPU.
-    valid_range = {"min": "0", "max": _encode_amount(name, amount), "step": _encode_amount(name, step)}
+    valid_range = {"min": "0", "max": _encode_amount(name, amount)}
+    if not fractional:
+        valid_range["step"] = _encode_amount(name, MIB if name == MEMORY else 1)
     return {"default": _encode_amount(name, default), "validRange": valid_range}
 
 

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from dra_gpu_driver.lab.commands import capture, wait_for
-from dra_gpu_driver.lab.places import NODE_FILES, NODE_KUBECONFIG, NODE_TOOLS, tool_path
+from dra_gpu_driver.lab.places import NODE_DRIVER_ROOT, NODE_FILES, NODE_KUBECONFIG, NODE_TOOLS, tool_path
+
+# The kubelet counts the simulated CPUs. Only it may: containers cannot mount a partly covered sysfs.
+_SHOW_CPUS = (
+    "mount --make-rprivate /sys; for part in cpu node; do "
+    f"mount --bind {NODE_DRIVER_ROOT}/sys/devices/system/$part /sys/devices/system/$part; done; "
+    'exec "$0" "$@"'
+)
+_LAUNCHERS = {"kubelet": ("unshare", "--mount", "--propagation=unchanged", "sh", "-c", _SHOW_CPUS)}
 
 
 def node_environment() -> dict[str, str]:
@@ -47,7 +55,7 @@ class Supervisor:
         for name in names:
             with (NODE_FILES / f"logs/{name}.log").open("ab") as log:
                 self._running[name] = subprocess.Popen(
-                    [name, *self._command_lines[name]],
+                    [*_LAUNCHERS.get(name, ()), name, *self._command_lines[name]],
                     stdout=log,
                     stderr=log,
                     cwd=NODE_FILES,

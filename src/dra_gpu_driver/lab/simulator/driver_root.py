@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.simulator.condition import Board, write_capabilities
+from dra_gpu_driver.lab.simulator.cpus import Processor, write_cpus
 from dra_gpu_driver.lab.simulator.profiles import Links, Profile
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.quantity import MIB
@@ -68,6 +69,7 @@ def write_driver_root(
     (root / _DESCRIPTION_FILE).write_bytes(_describe(gpus, driver_version))
     _write_device_nodes(root / "dev", gpus)
     _write_sysfs(root / "sys", gpus)
+    write_cpus(root / "sys", Processor())
     write_capabilities(root, [gpu.minor for gpu in gpus if gpu.profile.mig_slice])
     for gpu in gpus:
         if gpu.profile.instances is not None:

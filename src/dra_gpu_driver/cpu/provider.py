@@ -1,0 +1,126 @@
+"""The provider of CPUs: a claim's result becomes cores of its own, or time on shared ones."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from fractions import Fraction
+from math import ceil
+from pathlib import Path
+
+from dra_gpu_driver.cpu.choice import choose_cores
+from dra_gpu_driver.cpu.pools import PoolPart, cpus_of
+from dra_gpu_driver.model.claims import Claim, ClaimRef, Result
+from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME, CpuGrant, Mode, format_cpus, parse_cpus
+from dra_gpu_driver.model.errors import ClaimError, Reason
+from dra_gpu_driver.model.grants import Plan, grant_ids_of
+from dra_gpu_driver.prepare.bookings import Bookings
+from dra_gpu_driver.prepare.files import File
+from dra_gpu_driver.prepare.provider import Rendered, StillHeldError
+from dra_gpu_driver.prepare.specs import CdiDevice, device_name, mount, render_spec
+
+CONTAINER_GRANTS = "/etc/dra-cpu/grants"
+# The kernel takes no quota under a millisecond.
+MIN_MILLICPUS = 10
+
+Holding = tuple[ClaimRef, CpuGrant]
+
+
+class CpuProvider:
+    def __init__(self, parts: Sequence[PoolPart], problem: str | None) -> None:
+        self._parts = {part.device_name: part for part in parts}
+        self._problem = problem
+
+    def plan(self, claim: Claim, booked: Bookings[CpuGrant], directory: Path) -> Plan[CpuGrant]:
+        held = _others(booked, claim.ref)
+        grants = []
+        for grant_id, result in zip(grant_ids_of(claim), claim.results, strict=True):
+            part = self._part(result)
+            amount = _amount(result, part)
+            is_shared = part.mode is Mode.SHARED
+            cpus = _cpus_given_earlier(directory / grant_id) or (
+                part.cpus if is_shared else _take(part, int(amount), held)
+            )
+            millicpus = ceil(amount * 1000) if is_shared else None
+            identity = (grant_id, result.main_request, result.device, result.share_id)
+            grants.append(grant := CpuGrant(*identity, part.pool, part.mode, format_cpus(cpus), millicpus))
+            held.append((claim.ref, grant))
+        return Plan(claim.ref, tuple(grants))
+
+    def refuse_at_first_prepare(self, claim: Claim) -> None:
+        if self._problem:
+            raise ClaimError(Reason.NO_DRIVER, f"{self._problem} The kubelet will try again.")
+        for request in claim.requests:
+            if request.wants_all and any(result.request == request.name for result in claim.results):
+                raise ClaimError(
+                    Reason.PARTIAL_ALL,
+                    f"request {request.name} asks for All, which CPU pools cannot promise. "
+                    "Ask for an amount of `cpu` instead.",
+                )
+
+    def refuse_if_held(self, plan: Plan[CpuGrant], booked: Bookings[CpuGrant]) -> None:
+        """By CPU and not by device, since the pools may have been redrawn under live claims."""
+        held = _others(booked, plan.claim)
+        for grant in plan.grants:
+            rivals = [(claim, other) for claim, other in held if other.cpu_set & grant.cpu_set]
+            sharers = [grant, *(other for _, other in rivals)]
+            is_exclusive = any(each.mode is Mode.EXCLUSIVE for each in sharers)
+            if rivals and (
+                is_exclusive or sum(each.millicpus or 0 for each in sharers) > 1000 * len(grant.cpu_set)
+            ):
+                raise StillHeldError(grant.device, [claim for claim, _ in rivals])
+            held.append((plan.claim, grant))
+
+    def render(self, plan: Plan[CpuGrant], directory: Path) -> Rendered:
+        """The mount is how the NRI plugin learns which container has the grant."""
+        files = [File(directory / grant.id, grant.file_content(plan.claim), 0o444) for grant in plan.grants]
+        devices = [
+            CdiDevice(
+                device_name(plan, grant), [], [], [mount(str(file.path), f"{CONTAINER_GRANTS}/{grant.id}")]
+            )
+            for grant, file in zip(plan.grants, files, strict=True)
+        ]
+        return Rendered(files, render_spec(CPU_DRIVER_NAME, devices))
+
+    def _part(self, result: Result) -> PoolPart:
+        if result.device not in self._parts:
+            cause = self._problem or "Create the pod and its claim again, or restore the pool."
+            raise ClaimError(
+                Reason.UNKNOWN_DEVICE, f"it got {result.device}, but the node has no such pool. {cause}"
+            )
+        return self._parts[result.device]
+
+
+def _others(booked: Bookings[CpuGrant], own: ClaimRef) -> list[Holding]:
+    return [(plan.claim, grant) for plan in booked.plans() if plan.claim != own for grant in plan.grants]
+
+
+def _amount(result: Result, part: PoolPart) -> Fraction:
+    amount = result.consumed.get(CPU, Fraction(0))
+    if result.admin_access:
+        complaint = "has adminAccess, which CPU pools do not offer. Remove it."
+    elif part.mode is Mode.EXCLUSIVE and (amount < 1 or amount.denominator != 1):
+        complaint = f"got {amount} cores. Ask for a whole number of them, such as `cpu: 2`."
+    elif amount * 1000 < MIN_MILLICPUS:
+        complaint = f"got {amount} CPUs' time. Ask for {MIN_MILLICPUS}m or more, such as `cpu: 1500m`."
+    elif amount > part.as_device().capacity[CPU]:
+        complaint = f"got more than {result.device} now has. Create the pod and its claim again."
+    else:
+        return amount
+    raise ClaimError(Reason.BAD_SHARE, f"request {result.request} {complaint}")
+
+
+def _take(part: PoolPart, count: int, held: Sequence[Holding]) -> frozenset[int]:
+    taken = frozenset[int]().union(*(grant.cpu_set for _, grant in held))
+    free = [core for core in part.cores if core.cpus.isdisjoint(taken)]
+    if len(free) < count:
+        cpus = part.cpus
+        raise StillHeldError(part.device_name, [claim for claim, grant in held if grant.cpu_set & cpus])
+    return cpus_of(choose_cores(free, count))
+
+
+def _cpus_given_earlier(grant_file: Path) -> frozenset[int]:
+    """A record that is rebuilt must not move a running container."""
+    with suppress(OSError, ValueError):
+        if found := re.search(r"^cpus=(.*)\n", grant_file.read_text(), re.MULTILINE):
+            return parse_cpus(found[1])
+    return frozenset()

@@ -1,0 +1,55 @@
+"""The machine's physical cores, from sysfs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_gpu_driver.model.cpus import parse_cpus
+
+
+@dataclass(frozen=True)
+class Core:
+    cpus: frozenset[int]
+    """Its threads that are online."""
+    numa_node: int
+    caches: tuple[int, ...]
+    """From the outermost inwards, each named by the first CPU that shares it."""
+    strength: tuple[int, int]
+    """Differs between the kinds of a hybrid CPU, and is greater for the faster."""
+
+    @property
+    def first(self) -> int:
+        return min(self.cpus)
+
+
+def read_online(sysfs_root: Path) -> frozenset[int]:
+    return _cpu_list(sysfs_root / "devices/system/cpu/online")
+
+
+def read_cores(sysfs_root: Path) -> list[Core]:
+    system, online = sysfs_root / "devices/system", read_online(sysfs_root)
+    numa_nodes = {
+        cpu: int(path.parent.name.removeprefix("node"))
+        for path in system.glob("node/node[0-9]*/cpulist")
+        for cpu in _cpu_list(path)
+    }
+    efficient = _cpu_list(intel) if (intel := sysfs_root / "devices/cpu_atom/cpus").exists() else frozenset()
+    cores, seen = [], set[int]()
+    for cpu in sorted(online):
+        if cpu in seen:
+            continue
+        directory = system / f"cpu/cpu{cpu}"
+        threads = _cpu_list(directory / "topology/thread_siblings_list") & online
+        seen |= threads
+        caches = {
+            int((index / "level").read_text()): min(_cpu_list(index / "shared_cpu_list"))
+            for index in directory.glob("cache/index*")
+        }
+        outer_caches = tuple(caches[level] for level in sorted(caches, reverse=True) if level > 1)
+        # Rounded, since cores of one kind can differ by a few percent.
+        capacity = round(int(arm.read_text()) / 256) if (arm := directory / "cpu_capacity").exists() else 0
+        cores.append(Core(threads, numa_nodes.get(cpu, 0), outer_caches, (cpu not in efficient, capacity)))
+    return cores
+
+
+def _cpu_list(path: Path) -> frozenset[int]:
+    return parse_cpus(path.read_text())

@@ -1,0 +1,61 @@
+"""CPU pools where they cannot work."""
+
+import subprocess
+
+from dra_gpu_driver.lab.commands import wait_for
+
+from support.manifests import request, result
+
+CPU_DRIVER = "cpu.dra.internal"
+POOLS = "--cpu-pools=[{name: p, mode: exclusive, cpus: 4-7}, {name: s, mode: shared, cpus: 8}]"
+OFFLINE = "--cpu-pools=[{name: p, mode: exclusive, cpus: 4-99}]"
+
+
+def test_by_default_there_is_no_cpu_driver(plugin):
+    assert [path.name for path in (plugin.start_and_publish().directory / "plugins").iterdir()] == [
+        "gpu.dra.internal"
+    ]
+
+
+def test_without_nri_the_pools_are_not_published_and_gpus_are(plugin):
+    plugin.start(POOLS, f"--nri-socket={plugin.directory}/nri.sock")
+
+    assert "NRI does not answer" in plugin.node_event("CPUPoolsUnusable")
+    wait_for("the GPUs", plugin.slices)
+    selector = f"--field-selector=spec.nodeName={plugin.node},spec.driver={CPU_DRIVER}"
+    assert (
+        plugin.space.get("resourceslices", selector)["items"],
+        plugin.metric("dra_gpu_cpu_pools_offered"),
+    ) == ([], 0)
+
+
+def test_pools_that_do_not_fit_the_machine_stop_the_plugin_unless_pods_depend_on_it(plugin):
+    done = subprocess.run(plugin.command(OFFLINE), capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 1
+    assert "line 1: pool p has the CPUs 32-99" in done.stderr
+    claim = plugin.start().claim("c", plugin.share())
+    plugin.prepare(claim)
+
+    plugin.start(OFFLINE)
+
+    assert "line 1: pool p has the CPUs 32-99" in plugin.node_event("CPUPoolsUnusable")
+    assert plugin.unprepare(claim) == {claim.uid: ""}
+
+
+def test_what_cannot_be_held_is_refused(plugin):
+    cases = [
+        ("p-numa0", {"cpu": 0}, "Ask for a whole number"),
+        ("p-numa0", {"cpu": "1500m"}, "Ask for a whole number"),
+        ("p-numa0", {"cpu": 5}, "got more than p-numa0 now has"),
+        ("p-numa0", {"cpu": 1, "admin": True}, "adminAccess"),
+        ("s-numa0", {"cpu": "1m"}, "Ask for 10m or more"),
+        ("gone-numa0", {"cpu": 1}, "no such pool"),
+        ("p-numa0", {"cpu": 1}, "NRI does not answer"),
+    ]
+    plugin.start(POOLS, f"--nri-socket={plugin.directory}/nri.sock").node_event("CPUPoolsUnusable")
+    plugin.dra_socket = plugin.directory / f"plugins/{CPU_DRIVER}/dra.sock"
+
+    for number, (device, fields, cause) in enumerate(cases):
+        given = result(device, plugin.node, driver=CPU_DRIVER, **fields)
+        claim = plugin.claim(f"c{number}", given, requests=[request(admin="admin" in fields)])
+        assert cause in plugin.prepare(claim)[claim.uid].error

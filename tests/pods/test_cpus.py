@@ -1,0 +1,231 @@
+"""CPU pools under the real containerd, judged by what it hands to runc."""
+
+import json
+
+import pytest
+
+from dra_gpu_driver.built import BUILT
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.cpus import CPU_POOLS, Handed, handed_to_runc
+from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
+from dra_gpu_driver.model.cpus import parse_cpus
+
+from support.examples import REPOSITORY
+from support.manifests import claim, container, pod, request, workload
+from support.space import CPU_CLAIMS_DIR, PLUGIN, new_space, on_node, plugin_page, plugin_pod, signal_on_node
+
+OUTSIDE_THE_POOLS = Handed("0-3,16-23", None)
+
+
+@pytest.fixture(scope="module")
+def cpu_lab():
+    with temporary_lab(LabSpec("a10x4", cpu_pools=True)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def space(cpu_lab):
+    with new_space(cpu_lab) as created:
+        yield created
+
+
+def cores(count, name="cores", pool="dataplane"):
+    where = f'device.attributes["cpu.dra.internal"].pool == "{pool}"'
+    return request(name, device_class="exclusive.cpu.dra.internal", where=where, cpu=count)
+
+
+def time_share(amount, name="time"):
+    return request(name, device_class="shared.cpu.dra.internal", cpu=amount)
+
+
+def handed(space, pod_name, container_name="main"):
+    space.kubectl("wait", "--for=condition=Ready", "--timeout=120s", f"pod/{pod_name}")
+    return handed_to_runc(space.cluster, space.name, pod_name, container_name)
+
+
+def apply(space, example):
+    space.kubectl("apply", f"--filename={REPOSITORY}/deviceclasses/examples/cpu/{example}.yaml")
+
+
+def pool_devices(cluster):
+    slices = cluster.get("resourceslices", "--field-selector=spec.driver=cpu.dra.internal")["items"]
+    return [d["name"] for item in slices for d in item["spec"]["devices"] if "placeholder" not in d["name"]]
+
+
+def upgrade(cluster, pools):
+    chart, daemon_set = str((BUILT / "chart").resolve()), "daemonset/dra-gpu-driver-plugin"
+    values = ("--reuse-values", f"--set-json=cpuPools={json.dumps(pools)}")
+    cluster.run("helm", "upgrade", "dra-gpu-driver", chart, "--namespace=kube-system", *values)
+    cluster.kubectl("rollout", "status", "--namespace=kube-system", daemon_set)
+    wait_for("the old plugin to end", lambda: len(cluster.get("pods", *PLUGIN)["items"]) == 1)
+    wait_for("the new one", lambda: "pinning containers" in cluster.kubectl("logs", "--tail=-1", *PLUGIN))
+
+
+def test_three_and_five_of_eight_and_a_ninth_waits(space):
+    apply(space, "exclusive")
+    (three,), (five,) = handed(space, "three-cores"), handed(space, "five-cores")
+    sets = parse_cpus(three.cpus), parse_cpus(five.cpus)
+    assert ([len(each) for each in sets], sets[0] | sets[1]) == ([3, 5], set(range(4, 12)))
+    variables = space.kubectl(
+        "exec", "three-cores", "--", "sh", "-c", "echo $CMK_CPUS_ASSIGNED $CMK_CPUS_SHARED"
+    )
+    assert variables.split() == [",".join(map(str, sorted(sets[0]))), "12,13,14,15"]
+
+    space.create(*workload("ninth", cores(1)))
+
+    assert "cannot allocate all claims" in space.event("ninth", "FailedScheduling")
+    space.kubectl("delete", "pod/three-cores")
+    assert parse_cpus(handed(space, "ninth")[0].cpus) < sets[0]
+
+
+def test_cores_and_time_in_two_containers_but_not_in_one(space):
+    apply(space, "two-pools")
+    assert [(len(parse_cpus(each.cpus)), each.millicpus) for each in handed(space, "two-pools", "fast")] == [
+        (3, None)
+    ]
+    assert handed(space, "two-pools", "batch") == [Handed("12-15", 4000)]
+    space.kubectl("delete", "pod/two-pools")
+
+    space.create(*workload("both", cores(1), time_share("500m")))
+
+    assert "Use two containers" in space.event("both", "Failed")
+
+
+def test_containers_with_one_request_divide_its_time(space):
+    space.create(claim("c", time_share("1500m")), pod("first", container("main", "c")))
+    assert handed(space, "first") == [Handed("12-15", 1500)]
+
+    space.create(pod("second", container("main", "c")))
+
+    assert handed(space, "second") == [Handed("12-15", 750)]
+    space.kubectl("delete", "pod/second")
+    wait_for("all of it", lambda: [each.millicpus for each in handed(space, "first")] == [1500, 750, 1500])
+
+
+def test_cores_follow_the_gpu_to_its_numa_node(space):
+    anywhere = request("cores", device_class="exclusive.cpu.dra.internal", cpu=2)
+    second_half = request(where='device.attributes["resource.kubernetes.io"].numaNode == 1')
+    constraints = [{"matchAttribute": "resource.kubernetes.io/numaNode"}]
+
+    view = space.run(*workload("p", anywhere, second_half, constraints=constraints))
+
+    assert (view.nodes, handed(space, "p")) == (["/dev/nvidia2"], [Handed("24-25", None)])
+
+
+def test_a_pod_cannot_forge_its_way_onto_a_pool(space):
+    space.create(*workload("victim", cores(2)))
+    handed(space, "victim")
+    (grant,) = on_node(space.cluster, f"ls {CPU_CLAIMS_DIR}/*/????????????????").split()
+    mounts = [
+        {"name": "grant", "mountPath": f"/etc/dra-cpu/grants/{grant.rpartition('/')[2]}", "readOnly": True}
+    ]
+    forger = container("main", env=[{"name": "CMK_CPUS_ASSIGNED", "value": "4,5"}], volumeMounts=mounts)
+
+    space.create(pod("forger", forger, volumes=[{"name": "grant", "hostPath": {"path": grant}}]))
+
+    assert handed(space, "forger") == [OUTSIDE_THE_POOLS]
+
+
+def test_a_resize_keeps_the_pin(space):
+    main = container("main", "p")
+    main["resources"] |= {"requests": {"cpu": "100m"}, "limits": {"cpu": "3"}}
+    space.create(claim("p", time_share(2)), pod("p", main))
+    handed(space, "p")
+    (status,) = space.get("pod/p")["status"]["containerStatuses"]
+
+    # The lab's kubelet has no cgroups to resize, so this makes its call to the runtime.
+    script = RESIZE.format(id=status["containerID"].rpartition("/")[2])
+    space.cluster.run(*space.cluster.on_node(["python", "-c", script]))
+
+    assert handed(space, "p") == [Handed("12-15", 2000)] * 2
+
+
+RESIZE = """
+import grpc
+linux = bytes.fromhex("08a08d06" "1080b518")  # period 100000, quota 400000
+request = b"\\x0a\\x40{id}\\x12" + bytes([len(linux)]) + linux
+options = [("grpc.default_authority", "localhost")]
+channel = grpc.insecure_channel("unix:/run/containerd/containerd.sock", options)
+channel.unary_unary("/runtime.v1.RuntimeService/UpdateContainerResources")(request)
+"""
+
+
+def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_lab):
+    space.create(*workload("owner", cores(2)))
+    before = handed(space, "owner")
+    plugin_pid = on_node(cpu_lab, "grep -l 'dra_gpu_driver.plugi[n]' /proc/[0-9]*/cmdline; true").split("/")[
+        2
+    ]
+
+    on_node(cpu_lab, f"kill -STOP {plugin_pid}")
+    try:
+        # So many that the updates do not fit one piece of the multiplexer.
+        space.create(pod("crowd", *(container(f"c{number}") for number in range(50))))
+        assert handed(space, "crowd", "c49") == [Handed("", None)]
+        space.kubectl("exec", "owner", "--", "kill", "1")
+        wait_for(
+            "its restart", lambda: space.get("pod/owner")["status"]["containerStatuses"][0]["restartCount"]
+        )
+        assert handed(space, "owner") == [Handed("", None)]
+    finally:
+        on_node(cpu_lab, f"kill -KILL {plugin_pid}")
+
+    wait_for("the owner's cores", lambda: handed(space, "owner")[1:] == before)
+    for name in ("c0", "c49"):
+        wait_for("the crowd", lambda name=name: handed(space, "crowd", name)[1:] == [OUTSIDE_THE_POOLS])
+
+
+def test_pinning_goes_on_after_the_runtime_restarts(space, cpu_lab):
+    space.create(*workload("before", cores(2)))
+    before = handed(space, "before")
+
+    signal_on_node(cpu_lab, "containerd")
+    space.create(*workload("after", cores(2)))
+
+    wait_for(
+        "its cores",
+        lambda: len(parse_cpus(handed(space, "after")[-1].cpus) - parse_cpus(before[0].cpus)) == 2,
+    )
+    assert handed(space, "before") == before
+
+
+def test_a_damaged_record_is_rebuilt_with_the_same_cores(space, cpu_lab):
+    for name in ("first", "second"):
+        space.create(*workload(name, cores(2)))
+        handed(space, name)
+    space.kubectl("delete", "pod/first")
+    record = on_node(cpu_lab, f"cat {CPU_CLAIMS_DIR}/*/record.json")
+
+    on_node(cpu_lab, f"truncate -s 9 {CPU_CLAIMS_DIR}/*/record.json")
+
+    wait_for("the record", lambda: on_node(cpu_lab, f"cat {CPU_CLAIMS_DIR}/*/record.json") == record)
+
+
+def test_the_static_cpu_policy_withdraws_the_pools_but_not_the_gpus(space, cpu_lab):
+    state = "/var/lib/kubelet/cpu_manager_state"
+    on_node(cpu_lab, f"sed -i s/none/static/ {state}")
+    try:
+        wait_for("the pools to go", lambda: not pool_devices(cpu_lab))
+        assert "Set cpuManagerPolicy: none" in plugin_page(cpu_lab, "/doctor")
+        assert space.run(*workload("gpu", request())).nodes == ["/dev/nvidia0"]
+    finally:
+        on_node(cpu_lab, f"sed -i s/static/none/ {state}")
+    wait_for(
+        "the pools", lambda: pool_devices(cpu_lab) == ["dataplane-numa0", "batch-numa0", "inference-numa1"]
+    )
+
+
+def test_redrawn_pools_leave_live_claims_their_cores(space, cpu_lab):
+    space.create(*workload("old", cores(8)), pod("plain", container("main")))
+    assert (handed(space, "old"), handed(space, "plain")) == ([Handed("4-11", None)], [OUTSIDE_THE_POOLS])
+
+    upgrade(cpu_lab, [{"name": "new", "mode": "exclusive", "cpus": "10-13"}])
+
+    wait_for("the wider set", lambda: handed(space, "plain")[-1].cpus == "0-3,14-31")
+    space.create(*workload("fits", cores(2, pool="new")))
+    assert handed(space, "fits") == [Handed("12-13", None)]
+    space.create(*workload("waits", cores(1, pool="new")))
+    assert f"{space.name}/old" in space.refusal("waits")
+    assert handed(space, "old") == [Handed("4-11", None)]
+    upgrade(cpu_lab, CPU_POOLS)
+    assert plugin_pod(cpu_lab)["status"]["containerStatuses"][0]["restartCount"] == 0
