@@ -33,9 +33,8 @@ class Handed:
 
 def write_runc(node_files: Path) -> None:
     logger = shlex.join([sys.executable, "-IS", runc.__file__, f"{NODE_FILES}/{_LOG}"])
-    script = (
-        f'#!/bin/sh\ncase " $* " in *" create "* | *" update "*) exec {logger} "$@" ;; esac\nexec runc "$@"\n'
-    )
+    own_part = f'case " $* " in *" create "* | *" update "* | *" ps "*) exec {logger} "$@" ;; esac'
+    script = f'#!/bin/sh\n{own_part}\nexec runc "$@"\n'
     (node_files / "runc").write_text(script)
     (node_files / "runc").chmod(0o755)
 

@@ -1,30 +1,35 @@
-"""Stands before runc's `create` and `update`. The lab has no cgroups and its CPUs are simulated, so this logs
-the cpuset and quota that containerd asks for, and keeps them from runc.
+"""Stands before runc's `create`, `update` and `ps`, which need the cgroups that the lab does not have.
 
-It runs as a script for every container, and so imports little.
+It logs the cpuset and quota that containerd asks for, and keeps them from runc. It runs as a script for every
+container, and so imports little.
 """
 
 import json
 import os
 import sys
+from pathlib import Path
 
 
-def main(log_path: str, arguments: list[str]) -> None:
-    entry = {"id": arguments[-1]}
-    if "update" in arguments:
-        entry |= json.load(sys.stdin).get("cpu", {})
+def main(log: Path, arguments: list[str]) -> None:
+    container = arguments[-1]
+    if "ps" in arguments:
+        # A containerd that restarts gives up on containers in which it finds no process.
+        state = Path(arguments[arguments.index("--root") + 1], container, "state.json")
+        print([json.loads(state.read_bytes())["init_process_pid"]])
+    elif "update" in arguments:
+        _append(log, container, json.load(sys.stdin).get("cpu", {}))
     else:
-        path = f"{arguments[arguments.index('--bundle') + 1]}/config.json"
-        with open(path) as file:  # noqa: PTH123
-            config = json.load(file)
-        entry |= config["linux"].get("resources", {}).pop("cpu", {})
-        with open(path, "w") as file:  # noqa: PTH123
-            json.dump(config, file)
-    with open(log_path, "a") as log:  # noqa: PTH123
-        log.write(json.dumps(entry) + "\n")
-    if "update" not in arguments:
+        path = Path(arguments[arguments.index("--bundle") + 1], "config.json")
+        config = json.loads(path.read_bytes())
+        _append(log, container, config["linux"].get("resources", {}).pop("cpu", {}))
+        path.write_text(json.dumps(config))
         os.execvp("runc", ["runc", *arguments])
 
 
+def _append(log: Path, container: str, cpu: dict[str, object]) -> None:
+    with log.open("a") as file:
+        file.write(json.dumps({"id": container, **cpu}) + "\n")
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main(Path(sys.argv[1]), sys.argv[2:])
