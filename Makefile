@@ -30,6 +30,7 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/limiter.py
+	$(BIN)/python benchmarks/webhook.py
 
 install: .venv/installed
 

@@ -34,6 +34,22 @@ deviceClass:
   # Pods that ask for this resource get whole GPUs, where the gate DRAExtendedResource is on. Empty for none.
   extendedResourceName: nvidia.com/gpu
 
+# Converts other systems' pods, and checks claims, templates and classes as they are applied.
+webhook:
+  enabled: true
+  replicas: 2
+  # GiB or MiB: the unit of aliyun.com/gpu-mem, as gpushare's --memory-unit was set.
+  gpushareUnit: GiB
+  # More flags for `dra-gpu-driver webhook`.
+  extraArgs: []
+  tolerations: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+
 # How many nodes are upgraded at a time: a number, or a percentage for large clusters.
 maxSurge: 1
 priorityClassName: system-node-critical

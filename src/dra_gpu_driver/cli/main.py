@@ -4,11 +4,13 @@ from typing import Any
 
 import click
 
+from dra_gpu_driver.cli.convert import convert
 from dra_gpu_driver.cli.demo import demo
 from dra_gpu_driver.cli.doctor import doctor
 from dra_gpu_driver.cli.lab import lab
 from dra_gpu_driver.cli.plugin import plugin
 from dra_gpu_driver.cli.simulate import simulate
+from dra_gpu_driver.cli.webhook import webhook
 from dra_gpu_driver.model.errors import DriverError
 
 
@@ -24,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plugin, doctor, simulate, lab, demo],
+    commands=[plugin, webhook, convert, doctor, simulate, lab, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dra-gpu-driver")
