@@ -1,0 +1,1 @@
+"""Converts other systems' manifests, and corrects and checks claims before they are stored."""

@@ -1,0 +1,74 @@
+"""Repeats a claim on a CPU pool in `requests.cpu`, since the scheduler books the two apart."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from dra_gpu_driver.admission.facts import CPU, CPU_KINDS, Facts, Kind, RefusalError
+from dra_gpu_driver.admission.specs import Container, amount_of, asks, containers, dig, make
+from dra_gpu_driver.model.claims import Json
+
+
+@dataclass(frozen=True)
+class _Cost:
+    cpus: Fraction
+    """Logical ones. For a request with alternatives, of the dearest."""
+    kind: Kind
+
+
+def add_cpu_requests(pod: Json, claims: Mapping[str, Json], facts: Facts) -> list[str]:
+    """Changes `pod`, and returns warnings. `claims` are its claims' specs, by the pod's names for them."""
+    costs = _costs(claims, facts)
+    warnings: list[str] = []
+    charged: set[tuple[str, str]] = set()
+    for container in containers(pod) if costs else ():
+        used = {
+            (claim, request)
+            for use in dig(container.body, "resources").get("claims") or ()
+            for claim, request in costs
+            if use.get("name") == claim and (use.get("request") or request) == request
+        }
+        if {Kind.EXCLUSIVE_CPU, Kind.SHARED_CPU} <= {costs[key].kind for key in used}:
+            raise RefusalError(
+                f"container {container.name} uses both an exclusive and a shared CPU pool, but it can run in "
+                "only one. Name one request under its resources.claims."
+            )
+        # Containers that run together have a request between them. Kubernetes does not add the others up.
+        if not container.runs_first:
+            used -= charged
+            charged |= used
+        if used:
+            warnings += _raise_to(container, sum((costs[key].cpus for key in used), Fraction()))
+    return warnings
+
+
+def _costs(claims: Mapping[str, Json], facts: Facts) -> dict[tuple[str, str], _Cost]:
+    costs: dict[tuple[str, str], _Cost] = {}
+    for claim, spec in claims.items():
+        for ask in asks(spec):
+            kind = facts.kind_of(ask.class_name)
+            if kind not in CPU_KINDS or ask.is_admin:
+                continue
+            cpus = ask.amounts.get(CPU, Fraction(1)) * ask.count
+            if kind is not Kind.SHARED_CPU or ask.wants_all:
+                selectors = [*(facts.class_selectors(ask.class_name) or ()), *ask.selectors]
+                cpus *= facts.supply.cpus_per_unit(selectors, every_device=ask.wants_all)
+            other = costs.get((claim, ask.request), _Cost(cpus, kind))
+            costs[claim, ask.request] = _Cost(
+                max(cpus, other.cpus), kind if kind is other.kind else Kind.ANY_CPU
+            )
+    return costs
+
+
+def _raise_to(container: Container, cpus: Fraction) -> list[str]:
+    text = str(cpus) if cpus.denominator == 1 else f"{math.ceil(cpus * 1000)}m"
+    limits = dig(container.body, "resources", "limits")
+    # Where only a limit is given, the request defaults to it.
+    requested = dig(container.body, "resources", "requests").get(CPU, limits.get(CPU, 0))
+    if amount_of(CPU, requested) < cpus:
+        make(container.body, "resources", "requests")[CPU] = text
+    if CPU not in limits or amount_of(CPU, limits[CPU]) >= cpus:
+        return []
+    earlier, limits[CPU] = limits[CPU], text
+    return [f"container {container.name}: limits.cpu was raised from {earlier} to the {text} that it claims."]

@@ -1,0 +1,86 @@
+"""What the rules need to know of a cluster. The webhook looks it up; `convert` is told."""
+
+import enum
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.errors import DriverError
+
+CPU_DRIVER = "cpu.dra.internal"
+CPU = "cpu"
+GPU_CLASS = DRIVER_NAME
+ADMIN_CLASS = f"admin.{DRIVER_NAME}"
+MIG_CLASS = "mig.dra.internal"
+EXCLUSIVE_CLASS = f"exclusive.{CPU_DRIVER}"
+SHARED_CLASS = f"shared.{CPU_DRIVER}"
+UUID_ATTRIBUTE = f"{DRIVER_NAME}/uuid"
+
+
+class RefusalError(DriverError):
+    """The object must not be admitted. The message names the cause and the fix."""
+
+
+class Kind(enum.Enum):
+    """What a DeviceClass hands out."""
+
+    GPU = enum.auto()
+    MIG = enum.auto()
+    EXCLUSIVE_CPU = enum.auto()
+    SHARED_CPU = enum.auto()
+    ANY_CPU = enum.auto()
+    FOREIGN = enum.auto()
+
+
+CPU_KINDS = (Kind.EXCLUSIVE_CPU, Kind.SHARED_CPU, Kind.ANY_CPU)
+SHIPPED_CLASSES = {
+    GPU_CLASS: Kind.GPU,
+    ADMIN_CLASS: Kind.GPU,
+    MIG_CLASS: Kind.MIG,
+    EXCLUSIVE_CLASS: Kind.EXCLUSIVE_CPU,
+    SHARED_CLASS: Kind.SHARED_CPU,
+}
+# Text that a selector requires: `!= "mig"` does not make a class one of MIG devices.
+_WANTED_TEXT = re.compile(r"""(!=\s*)?["']([^"']*)["']""")
+
+
+@dataclass(frozen=True, order=True)
+class GpuSize:
+    memory_bytes: int
+    """0 if it is not known."""
+    slots: int
+
+
+class Supply(Protocol):
+    def gpu_sizes(self, selectors: Sequence[str]) -> set[GpuSize]:
+        """Of the shareable GPUs that match. Empty if none is known."""
+
+    def cpus_per_unit(self, selectors: Sequence[str], *, every_device: bool) -> int:
+        """The most logical CPUs that `cpu: 1` of the matching pools can take from a node."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    sharing: bool
+    """Whether the API server keeps a request's amounts."""
+    tolerations: bool
+    """Whether it keeps a request's tolerations."""
+    class_selectors: Callable[[str], Sequence[str] | None]
+    """None if there is no such DeviceClass."""
+    supply: Supply
+
+    def kind_of(self, class_name: str) -> Kind:
+        """A home-made class is judged by its text, which holds even while none of its devices exists."""
+        if class_name in SHIPPED_CLASSES:
+            return SHIPPED_CLASSES[class_name]
+        selectors = " ".join(self.class_selectors(class_name) or ())
+        wanted = {text for negated, text in _WANTED_TEXT.findall(selectors) if not negated}
+        if DRIVER_NAME in wanted:
+            return Kind.MIG if "mig" in wanted and "gpu" not in wanted else Kind.GPU
+        if CPU_DRIVER not in wanted:
+            return Kind.FOREIGN
+        if ("exclusive" in wanted) == ("shared" in wanted):
+            return Kind.ANY_CPU
+        return Kind.EXCLUSIVE_CPU if "exclusive" in wanted else Kind.SHARED_CPU

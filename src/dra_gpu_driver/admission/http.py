@@ -1,0 +1,112 @@
+"""/mutate, /validate, the probes and /metrics."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
+
+from dra_gpu_driver.admission.facts import RefusalError
+from dra_gpu_driver.admission.protocol import Review, Verdict, encode_reply, parse_review
+from dra_gpu_driver.admission.reviews import Reviewer
+from dra_gpu_driver.kube.api import ApiError
+
+log = logging.getLogger(__name__)
+
+# The API server takes no object over 3 MiB.
+MAX_BODY_BYTES = 4 << 20
+MAX_IN_FLIGHT = 256
+_BODY_SECONDS = 5
+_THREADS = 16
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_OUTCOMES = ("allowed", "changed", "refused", "unanswered")
+_SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
+
+
+class Endpoints:
+    def __init__(self, reviewer: Reviewer, is_ready: Callable[[], bool], registry: CollectorRegistry) -> None:
+        self._rules = {"mutate": reviewer.mutate, "validate": reviewer.validate}
+        self._is_ready = is_ready
+        self._registry = registry
+        # A review that must ask the API server blocks its thread, and no other review.
+        self._threads = ThreadPoolExecutor(_THREADS, "review")
+        self._in_flight = 0
+        reviews = Counter(
+            "dra_gpu_admission_reviews", "Reviews, by outcome.", ["hook", "outcome"], registry=registry
+        )
+        seconds = Histogram(
+            "dra_gpu_admission_review_duration_seconds",
+            "Time to answer one review.",
+            ["hook"],
+            buckets=_SECONDS_BUCKETS,
+            registry=registry,
+        )
+        self._counts = {
+            (hook, each): reviews.labels(hook, each) for hook in self._rules for each in _OUTCOMES
+        }
+        self._seconds = {hook: seconds.labels(hook) for hook in self._rules}
+
+    def application(self) -> web.Application:
+        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application.add_routes(web.post(f"/{hook}", partial(self._review, hook)) for hook in self._rules)
+        application.add_routes(web.get(path, self._probe) for path in ("/healthz", "/readyz"))
+        application.add_routes([web.get("/metrics", self._metrics)])
+        return application
+
+    async def _review(self, hook: str, request: web.Request) -> web.Response:
+        """An HTTP error leaves the decision to the hook's failure policy."""
+        started, outcome = time.perf_counter(), "unanswered"
+        self._in_flight += 1
+        try:
+            if self._in_flight > MAX_IN_FLIGHT:
+                raise web.HTTPTooManyRequests(text=f"{MAX_IN_FLIGHT} reviews are under way; try again\n")
+            body = await _read_body(request)
+            loop = asyncio.get_running_loop()
+            outcome, reply = await loop.run_in_executor(self._threads, _answer, self._rules[hook], body)
+            return web.Response(body=reply, content_type="application/json")
+        finally:
+            self._in_flight -= 1
+            self._counts[hook, outcome].inc()
+            self._seconds[hook].observe(time.perf_counter() - started)
+
+    async def _probe(self, request: web.Request) -> web.Response:
+        if request.path == "/readyz" and not self._is_ready():
+            raise web.HTTPServiceUnavailable(text="still reading the cluster's state; see the log\n")
+        return web.Response(text="ok\n")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(
+            body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+
+async def _read_body(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            return await request.read()
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"the review did not arrive in {_BODY_SECONDS} seconds\n") from None
+
+
+def _answer(rules: Callable[[Review], Verdict], body: bytes) -> tuple[str, bytes]:
+    try:
+        review = parse_review(body)
+        try:
+            verdict = rules(review)
+        except RefusalError as error:
+            verdict = Verdict(refusal=str(error))
+        outcome = "refused" if verdict.refusal else "changed" if verdict.patch else "allowed"
+        return outcome, encode_reply(review, verdict)
+    except ApiError as error:
+        log.warning("cannot answer a review: %s", error)
+        raise web.HTTPServiceUnavailable(text=f"{error}\n") from None
+    except _MALFORMED as error:
+        problem = f"not a well-formed AdmissionReview: {type(error).__name__}: {str(error)[:200]!a}"
+        log.warning("%s", problem, exc_info=log.isEnabledFor(logging.DEBUG))
+        raise web.HTTPBadRequest(text=f"{problem}\n") from None

@@ -1,0 +1,1 @@
+"""Pods written for gpushare, gpu-manager, HAMi and CMK → pods with claims."""

@@ -1,0 +1,1 @@
+"""The same conversion for YAML files, with no cluster."""

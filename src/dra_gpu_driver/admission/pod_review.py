@@ -1,0 +1,118 @@
+"""All that happens to a new pod."""
+
+import json
+import threading
+import time
+from collections.abc import Iterable
+
+from dra_gpu_driver.admission.cpu_requests import add_cpu_requests
+from dra_gpu_driver.admission.facts import RefusalError
+from dra_gpu_driver.admission.legacy.needs import System
+from dra_gpu_driver.admission.legacy.pods import Conversion, convert_pod
+from dra_gpu_driver.admission.legacy.resources import has_old_resources, is_old_resource
+from dra_gpu_driver.admission.placement import steer
+from dra_gpu_driver.admission.specs import claim_spec_of, dig, make
+from dra_gpu_driver.admission.templates import PREFIX, Templates
+from dra_gpu_driver.admission.view import CONVERT_LABEL, CONVERTED_LABEL, ClusterView
+from dra_gpu_driver.kube.api import ApiError
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.names import is_dns_subdomain
+
+_ORIGINAL = "dra.internal/converted-from"
+_STATIC_POD = "kubernetes.io/config.mirror"
+_MAX_CLAIMS = 64
+# Helm creates a workload before its templates, so a controller's first pod can be a little early.
+_PATIENCE_SECONDS = 1.5
+_PAUSE_SECONDS = 0.1
+_MOST_WAITING = 4
+
+
+class PodReviewer:
+    def __init__(self, view: ClusterView, templates: Templates, gpushare_unit: str) -> None:
+        self._view = view
+        self._templates = templates
+        self._gpushare_unit = gpushare_unit
+        self._waiting_room = threading.Semaphore(_MOST_WAITING)
+
+    def mutate(self, pod: Json, namespace: str, *, dry_run: bool) -> list[str]:
+        """Changes `pod`, and returns warnings."""
+        if _STATIC_POD in dig(pod, "metadata", "annotations"):
+            return []
+        claims, warnings = self._own_claims(pod, namespace)
+        conversion = self._convert(pod, namespace)
+        if conversion:
+            claims |= conversion.claims
+            warnings += conversion.warnings
+        if claims:
+            warnings += add_cpu_requests(pod, claims, self._view.facts)
+            steer(pod, namespace, claims, self._view.facts)
+        if conversion and not dry_run:
+            try:
+                for name, spec in conversion.templates.items():
+                    self._templates.ensure(namespace, name, spec)
+            except ApiError as error:
+                raise RefusalError(f"cannot make the template for the pod's claim: {error}") from error
+        return warnings
+
+    def foresee(self, template: Json, namespace: str) -> list[str]:
+        """Warnings on a workload. It is never refused: the cluster may change before it makes a pod."""
+        try:
+            conversion = self._convert(template, namespace)
+        except RefusalError as error:
+            return [f"its pods will be refused: {error}"]
+        return conversion.warnings if conversion else []
+
+    def _convert(self, pod: Json, namespace: str) -> Conversion | None:
+        if not (has_old_resources(pod) and self._view.converting.find("", namespace)):
+            return None
+        try:
+            conversion = convert_pod(pod, self._view.facts, self._gpushare_unit, PREFIX)
+            if conversion is None:
+                return None
+            self._refuse_quotas(namespace, conversion.systems)
+        except RefusalError as error:
+            raise RefusalError(f"cannot convert the pod: {error}") from None
+        make(pod, "metadata", "labels")[CONVERTED_LABEL] = "true"
+        make(pod, "metadata", "annotations")[_ORIGINAL] = json.dumps(conversion.removed)
+        return conversion
+
+    def _refuse_quotas(self, namespace: str, systems: Iterable[System]) -> None:
+        """Any resource of the system counts: HAMi charges a whole GPU to a quota on its memory, too."""
+        old = tuple(resource for system in systems for resource in system.resources)
+        for quota in self._view.quotas.values(namespace):
+            for limited in quota.resources:
+                if is_old_resource(limited, old):
+                    raise RefusalError(
+                        f"ResourceQuota {quota.name} limits {limited}, and a claim would not count against "
+                        "that. Replace it with a quota on <class>.deviceclass.resource.k8s.io/devices, or "
+                        f"remove the label {CONVERT_LABEL} from namespace {namespace}."
+                    )
+
+    def _own_claims(self, pod: Json, namespace: str) -> tuple[dict[str, Json], list[str]]:
+        entries = (dig(pod, "spec").get("resourceClaims") or [])[:_MAX_CLAIMS]
+        specs = [self._claim_spec(entry, namespace) for entry in entries]
+        has_controller = bool(dig(pod, "metadata").get("ownerReferences"))
+        if None in specs and has_controller and self._waiting_room.acquire(blocking=False):
+            try:
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+                while None in specs and time.monotonic() < deadline:
+                    time.sleep(_PAUSE_SECONDS)
+                    specs = [self._claim_spec(entry, namespace) for entry in entries]
+            finally:
+                self._waiting_room.release()
+        named = [(entry.get("name", ""), spec) for entry, spec in zip(entries, specs, strict=True)]
+        return {name: spec for name, spec in named if spec}, [
+            f"the claim or template of {name} does not exist yet. If it is for a CPU pool, create it before "
+            "the pod, so that requests.cpu can be set."
+            for name, spec in named
+            if spec is None
+        ]
+
+    def _claim_spec(self, entry: Json, namespace: str) -> Json | None:
+        """Empty if the entry is malformed, which is for the API server to say."""
+        if is_dns_subdomain(name := entry.get("resourceClaimName") or ""):
+            return self._view.claims.find(namespace, name)
+        if is_dns_subdomain(name := entry.get("resourceClaimTemplateName") or ""):
+            template = self._view.templates.find(namespace, name)
+            return template and claim_spec_of(template)
+        return {}

@@ -1,0 +1,81 @@
+"""AdmissionReview in, AdmissionReview out."""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.names import is_dns_label
+
+_ENVELOPE = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+
+
+@dataclass(frozen=True)
+class Review:
+    uid: str
+    kind: str
+    subresource: str
+    namespace: str
+    """Safe in a URL. Empty for a class."""
+    dry_run: bool
+    new: Json
+    """Empty for a deletion."""
+    old: Json
+    """Empty for a creation."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    refusal: str | None = None
+    patch: Sequence[Json] = ()
+    warnings: Sequence[str] = ()
+
+
+def parse_review(body: bytes) -> Review:
+    """Raises ValueError, LookupError, TypeError, AttributeError or RecursionError if it is malformed."""
+    review = json.loads(body)
+    if {key: review.get(key) for key in _ENVELOPE} != _ENVELOPE:
+        raise ValueError(f"expected {_ENVELOPE}")
+    request = review["request"]
+    kind, namespace = request["kind"]["kind"], request.get("namespace") or ""
+    if not (is_dns_label(namespace) or (not namespace and kind == "DeviceClass")):
+        raise ValueError(f"{namespace[:80]!r} is not a namespace")
+    new, old = request.get("object") or {}, request.get("oldObject") or {}
+    if not (isinstance(request["uid"], str) and isinstance(new, dict) and isinstance(old, dict)):
+        raise TypeError("uid must be a string, and object and oldObject must be objects")
+    subresource = request.get("subResource") or ""
+    return Review(request["uid"], kind, subresource, namespace, bool(request.get("dryRun")), new, old)
+
+
+def encode_reply(review: Review, verdict: Verdict) -> bytes:
+    response: Json = {"uid": review.uid, "allowed": verdict.refusal is None}
+    if verdict.refusal is not None:
+        response["status"] = {"code": HTTPStatus.FORBIDDEN, "message": verdict.refusal}
+    if verdict.patch:
+        response["patchType"] = "JSONPatch"
+        response["patch"] = base64.b64encode(json.dumps(verdict.patch).encode()).decode()
+    if verdict.warnings:
+        # Each becomes an HTTP header, which has one line.
+        response["warnings"] = [" ".join(text.split()) for text in verdict.warnings]
+    return json.dumps({**_ENVELOPE, "response": response}).encode()
+
+
+def json_patch(before: object, after: object, path: str = "") -> Iterator[Json]:
+    if before == after:
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before | after:
+            place = f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
+            if key not in after:
+                yield {"op": "remove", "path": place}
+            elif key not in before:
+                yield {"op": "add", "path": place, "value": after[key]}
+            else:
+                yield from json_patch(before[key], after[key], place)
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for index, pair in enumerate(zip(before, after, strict=True)):
+            yield from json_patch(*pair, path=f"{path}/{index}")
+    else:
+        yield {"op": "replace", "path": path, "value": after}

@@ -1,0 +1,87 @@
+"""Makes the templates of converted pods, and deletes them once no pod needs them.
+
+A pod is stored only after its review, so for a moment nothing shows that it needs a template. Each review
+therefore makes sure that the template's stamp is recent, and a sweep deletes only the very version whose
+stamp it saw to be old. Any number of replicas can do both at once.
+"""
+
+import logging
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from dra_gpu_driver.admission.specs import dig
+from dra_gpu_driver.admission.view import CONVERTED_LABEL, ClusterView, templates_needed
+from dra_gpu_driver.kube.api import Api, ApiError
+from dra_gpu_driver.model.claims import Json
+
+log = logging.getLogger(__name__)
+
+PREFIX = "converted"
+_STAMP = "dra.internal/last-used"
+_LOST_A_RACE = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+_TRIES = 4
+
+
+class Templates:
+    def __init__(self, api: Api, view: ClusterView, keep_seconds: float) -> None:
+        self._api = api
+        self._view = view
+        self._keep_seconds = keep_seconds
+
+    def ensure(self, namespace: str, name: str, claim_spec: Json) -> None:
+        """Afterwards the template stays for at least two thirds of `keep_seconds`."""
+        templates = self._view.templates
+        known = templates.find(namespace, name)
+        for tries_left in reversed(range(_TRIES)):
+            if known and _age_seconds(known) < self._keep_seconds / 3:
+                return
+            metadata = known["metadata"] if known else {"name": name, "labels": {CONVERTED_LABEL: "true"}}
+            stamp = {_STAMP: datetime.now(UTC).isoformat(timespec="milliseconds")}
+            stamped = {
+                "metadata": metadata | {"annotations": dig(metadata, "annotations") | stamp},
+                "spec": {"spec": claim_spec},
+            }
+            try:
+                if known:
+                    self._api.replace(templates.path(namespace, name), stamped)
+                else:
+                    self._api.create(templates.path(namespace), stamped)
+                return
+            except ApiError as error:
+                if error.status not in _LOST_A_RACE or not tries_left:
+                    raise
+            known = templates.fetch(namespace, name)
+
+    def sweep(self) -> None:
+        needed = set().union(*self._view.converted_pods.values())
+        checked: set[str] = set()
+        for template in self._view.templates.values():
+            metadata = template["metadata"]
+            namespace, name = key = metadata["namespace"], metadata["name"]
+            is_ours = CONVERTED_LABEL in dig(metadata, "labels") and name.startswith(f"{PREFIX}-")
+            if not is_ours or key in needed or _age_seconds(template) < self._keep_seconds:
+                continue
+            if namespace not in checked:
+                # The watch may lag, and misses a pod whose label was removed.
+                checked.add(namespace)
+                pods = self._api.get(self._view.converted_pods.path(namespace))["items"]
+                needed.update(*map(templates_needed, pods))
+            if key not in needed:
+                self._delete(namespace, name, metadata["resourceVersion"])
+
+    def _delete(self, namespace: str, name: str, version: str) -> None:
+        try:
+            self._api.delete(f"{self._view.templates.path(namespace, name)}?resourceVersion={version}")
+            log.info("deleted the unused template %s/%s", namespace, name)
+        except ApiError as error:
+            if error.status not in _LOST_A_RACE:
+                log.warning("cannot delete the unused template %s/%s: %s", namespace, name, error)
+
+
+def _age_seconds(template: Json) -> float:
+    with suppress(ValueError):
+        stamp = dig(template, "metadata", "annotations").get(_STAMP, "")
+        return time.time() - datetime.fromisoformat(stamp).timestamp()
+    return float("inf")

@@ -1,0 +1,104 @@
+"""The webhook's picture of the cluster, kept in memory so that a review seldom waits for the API server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dra_gpu_driver.admission.facts import CPU_DRIVER, Facts
+from dra_gpu_driver.admission.inventory import Inventory, parse_slice
+from dra_gpu_driver.admission.specs import claim_spec_of, dig
+from dra_gpu_driver.kube.api import RESOURCE_API, Api
+from dra_gpu_driver.kube.mirror import Mirror
+from dra_gpu_driver.model.claims import Json, parse_selectors
+from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.names import is_dns_subdomain
+
+CORE_API = "/api/v1"
+CONVERT_LABEL = "dra.internal/convert"
+"""On the namespaces whose pods are converted."""
+CONVERTED_LABEL = "dra.internal/converted"
+"""On converted pods, and on the templates made for them."""
+
+
+@dataclass(frozen=True)
+class Quota:
+    name: str
+    resources: tuple[str, ...]
+
+
+class ClusterView:
+    def __init__(self, api: Api, own_namespace: str) -> None:
+        self._api = api
+        self._own_namespace = own_namespace
+        self._facts: Facts | None = None
+        self.converting = Mirror(
+            api, CORE_API, "namespaces", _converts, labelSelector=f"{CONVERT_LABEL}=true"
+        )
+        self.quotas = Mirror(api, CORE_API, "resourcequotas", _quota)
+        self.converted_pods = Mirror(api, CORE_API, "pods", templates_needed, labelSelector=CONVERTED_LABEL)
+        self.claims = Mirror(api, RESOURCE_API, "resourceclaims", claim_spec_of)
+        self.templates = Mirror(api, RESOURCE_API, "resourceclaimtemplates", _without_managed_fields)
+        self._classes = Mirror(api, RESOURCE_API, "deviceclasses", lambda item: parse_selectors(item["spec"]))
+        self._slices = {
+            driver: Mirror(
+                api, RESOURCE_API, "resourceslices", parse_slice, fieldSelector=f"spec.driver={driver}"
+            )
+            for driver in (DRIVER_NAME, CPU_DRIVER)
+        }
+        self.inventory = Inventory(lambda driver: self._slices[driver].values())
+        self._mirrors: list[Mirror[Any]] = [
+            *(self.converting, self.quotas, self.converted_pods, self.claims, self.templates, self._classes),
+            *self._slices.values(),
+        ]
+
+    def start(self, new_api: Callable[[], Api]) -> None:
+        for mirror in self._mirrors:
+            mirror.start(new_api())
+
+    @property
+    def is_complete(self) -> bool:
+        return self._facts is not None and all(mirror.is_current for mirror in self._mirrors)
+
+    @property
+    def facts(self) -> Facts:
+        return self._facts or self.learn_gates()
+
+    def learn_gates(self) -> Facts:
+        """The API server silently drops the fields of gates that are off, so a dry run shows which are on."""
+        request = {
+            "deviceClassName": "probe.invalid",
+            "capacity": {"requests": {"probe": "1"}},
+            "tolerations": [{"operator": "Exists"}],
+        }
+        probe = {
+            "metadata": {"generateName": "converted-probe-", "labels": {CONVERTED_LABEL: "true"}},
+            "spec": {"spec": {"devices": {"requests": [{"name": "probe", "exactly": request}]}}},
+        }
+        reply = self._api.create(self.templates.path(self._own_namespace), probe, dry_run=True)
+        kept = claim_spec_of(reply)["devices"]["requests"][0]["exactly"]
+        self._facts = Facts("capacity" in kept, "tolerations" in kept, self._class_selectors, self.inventory)
+        return self._facts
+
+    def _class_selectors(self, name: str) -> tuple[str, ...] | None:
+        return self._classes.find("", name) if is_dns_subdomain(name) else None
+
+
+def templates_needed(pod: Json) -> set[tuple[str, str]]:
+    """By namespace and name. A pod that has ended gets no new claim."""
+    if dig(pod, "status").get("phase") in ("Succeeded", "Failed"):
+        return set()
+    names = (entry.get("resourceClaimTemplateName") for entry in pod["spec"].get("resourceClaims") or ())
+    return {(pod["metadata"]["namespace"], name) for name in names if name}
+
+
+def _converts(namespace: Json) -> bool:
+    return dig(namespace, "metadata", "labels").get(CONVERT_LABEL) == "true"
+
+
+def _quota(item: Json) -> Quota:
+    return Quota(item["metadata"]["name"], tuple(dig(item, "spec", "hard")))
+
+
+def _without_managed_fields(item: Json) -> Json:
+    item["metadata"].pop("managedFields", None)
+    return item
