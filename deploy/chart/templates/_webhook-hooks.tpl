@@ -25,13 +25,15 @@ webhooks:
     reinvocationPolicy: IfNeeded
     {{- include "webhook.oldResources" "object.spec" | nindent 4 }}
   - name: pods.dra.internal
-    {{- include "webhook.hook" (merge (dict "path" "/mutate" "policy" "Ignore") $pods .) | nindent 4 }}
+    {{- include "webhook.hook" (merge (dict "path" "/mutate" "policy" "Ignore" "operations" (list "CREATE" "UPDATE")) $pods .) | nindent 4 }}
     reinvocationPolicy: IfNeeded
     matchConditions:
       - name: has-claims
         expression: size(object.spec.?resourceClaims.orValue([])) > 0
-      - name: not-seen-by-the-hook-above
-        expression: '!object.metadata.?labels[?"dra.internal/converted"].hasValue()'
+      # The hook above does all that this one would for a pod that it converts.
+      - name: is-new-or-applied-again
+        expression: >-
+          oldObject == null ? !object.metadata.?labels[?"dra.internal/converted"].hasValue() : object.spec != oldObject.spec
   - name: claims.dra.internal
     {{- include "webhook.hook" (merge (dict "path" "/mutate" "policy" "Fail" "conditions" $ownClaims) $claims .) | nindent 4 }}
   - name: other-claims.dra.internal

@@ -1,9 +1,11 @@
-"""All that happens to a new pod."""
+"""All that happens to a pod."""
 
 import json
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
+from copy import deepcopy
 
 from dra_gpu_driver.admission.cpu_requests import add_cpu_requests
 from dra_gpu_driver.admission.facts import RefusalError
@@ -11,6 +13,12 @@ from dra_gpu_driver.admission.legacy.needs import System
 from dra_gpu_driver.admission.legacy.pods import Conversion, convert_pod
 from dra_gpu_driver.admission.legacy.resources import has_old_resources, is_old_resource
 from dra_gpu_driver.admission.placement import steer
+from dra_gpu_driver.admission.reapply import (
+    ORIGINAL_ANNOTATION,
+    convert_as_before,
+    keep_stored,
+    recorded_amounts,
+)
 from dra_gpu_driver.admission.specs import claim_spec_of, dig, make
 from dra_gpu_driver.admission.templates import PREFIX, Templates
 from dra_gpu_driver.admission.view import CONVERT_LABEL, CONVERTED_LABEL, ClusterView
@@ -18,7 +26,6 @@ from dra_gpu_driver.kube.api import ApiError
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.names import is_dns_subdomain
 
-_ORIGINAL = "dra.internal/converted-from"
 _STATIC_POD = "kubernetes.io/config.mirror"
 _MAX_CLAIMS = 64
 # Helm creates a workload before its templates, so a controller's first pod can be a little early.
@@ -43,9 +50,7 @@ class PodReviewer:
         if conversion:
             claims |= conversion.claims
             warnings += conversion.warnings
-        if claims:
-            warnings += add_cpu_requests(pod, claims, self._view.facts)
-            steer(pod, namespace, claims, self._view.facts)
+        warnings += self._fit_to_claims(pod, namespace, claims)
         if conversion and not dry_run:
             try:
                 for name, spec in conversion.templates.items():
@@ -54,6 +59,14 @@ class PodReviewer:
                 raise RefusalError(f"cannot make the template for the pod's claim: {error}") from error
         return warnings
 
+    def reapply(self, pod: Json, stored: Json, namespace: str) -> None:
+        """Changes `pod`, an update of `stored`. It is never refused."""
+        mutated = deepcopy(pod)
+        with suppress(RefusalError):
+            convert_as_before(mutated, stored)
+            self._fit_to_claims(mutated, namespace, self._own_claims(mutated, namespace)[0])
+            keep_stored(pod, mutated, stored)
+
     def foresee(self, template: Json, namespace: str) -> list[str]:
         """Warnings on a workload. It is never refused: the cluster may change before it makes a pod."""
         try:
@@ -61,6 +74,12 @@ class PodReviewer:
         except RefusalError as error:
             return [f"its pods will be refused: {error}"]
         return conversion.warnings if conversion else []
+
+    def _fit_to_claims(self, pod: Json, namespace: str, claims: dict[str, Json]) -> list[str]:
+        if not claims:
+            return []
+        steer(pod, namespace, claims, self._view.facts)
+        return add_cpu_requests(pod, claims, self._view.facts)
 
     def _convert(self, pod: Json, namespace: str) -> Conversion | None:
         if not (has_old_resources(pod) and self._view.converting.find("", namespace)):
@@ -73,7 +92,9 @@ class PodReviewer:
         except RefusalError as error:
             raise RefusalError(f"cannot convert the pod: {error}") from None
         make(pod, "metadata", "labels")[CONVERTED_LABEL] = "true"
-        make(pod, "metadata", "annotations")[_ORIGINAL] = json.dumps(conversion.removed)
+        # Not empty if another webhook has added a container since the first pass.
+        removed = recorded_amounts(pod) | conversion.removed
+        make(pod, "metadata", "annotations")[ORIGINAL_ANNOTATION] = json.dumps(removed)
         return conversion
 
     def _refuse_quotas(self, namespace: str, systems: Iterable[System]) -> None:

@@ -25,10 +25,14 @@ class Reviewer:
     def mutate(self, review: Review) -> Verdict:
         if review.subresource or not review.new:
             return Verdict()
-        if review.kind == "Pod" and not review.old:
+        if review.kind == "Pod":
             # Several times faster than deepcopy.
             pod = json.loads(json.dumps(review.new))
-            warnings = self._pods.mutate(pod, review.namespace, dry_run=review.dry_run)
+            warnings = []
+            if review.old:
+                self._pods.reapply(pod, review.old, review.namespace)
+            else:
+                warnings = self._pods.mutate(pod, review.namespace, dry_run=review.dry_run)
             return Verdict(patch=list(json_patch(review.new, pod)), warnings=warnings)
         if review.kind in _CLAIM_SPEC_PATHS:
             return self._mutate_claim(review)

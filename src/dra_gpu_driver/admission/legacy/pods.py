@@ -11,9 +11,11 @@ from dra_gpu_driver.admission.facts import Facts, RefusalError
 from dra_gpu_driver.admission.legacy import cmk, gpushare, hami
 from dra_gpu_driver.admission.legacy.claims import assign_requests, cpu_claim, gpu_claim
 from dra_gpu_driver.admission.legacy.needs import Context, CpuNeed, GpuNeed, System
-from dra_gpu_driver.admission.legacy.resources import old_resources, read_needs, strip
+from dra_gpu_driver.admission.legacy.resources import all_amounts, old_resources, read_needs, strip
 from dra_gpu_driver.admission.specs import Container, add_once, containers, dig, make
 from dra_gpu_driver.model.claims import Json
+
+CLAIM_PREFIX = "converted-"
 
 
 @dataclass
@@ -44,7 +46,7 @@ def convert_pod(pod: Json, facts: Facts, gpushare_unit: str, template_prefix: st
                 gpu_needs.append((container, need))
             else:
                 cpu_needs.append((container, need))
-        asks_for_something |= any(amount for amounts in found.values() for amount in amounts.values())
+        asks_for_something |= any(all_amounts(found).values())
     if not (done.systems or asks_for_something):
         return None
     if pod["spec"].get("nodeName"):
@@ -53,7 +55,8 @@ def convert_pod(pod: Json, facts: Facts, gpushare_unit: str, template_prefix: st
             "Use a nodeSelector on kubernetes.io/hostname instead."
         )
     for container, found in old_resources(pod):
-        done.removed[container.name] = strip(container, found)
+        done.removed[container.name] = all_amounts(found)
+        strip(container, found)
     if gpu_needs:
         _claim_gpus(pod, gpu_needs, facts, gpushare_unit, done)
     if cpu_needs:
@@ -71,7 +74,7 @@ def _claim_gpus(
     spec = gpu_claim(requests, facts)
     # The warning on `compute` without `memory` is in a claim's words, and HAMi means just that.
     done.warnings += (text for text in check_claim(spec, facts) if "`compute`" not in text)
-    _attach(pod, "converted-gpu", spec, chosen, done)
+    _attach(pod, f"{CLAIM_PREFIX}gpu", spec, chosen, done)
     pod_mib = sum(need.memory_mib or 0 for need in requests.values() if need.on_the_pods_gpu)
     lasting = {chosen[container.name] for container, _ in needs if not container.runs_first}
     for container, need in needs:
@@ -98,7 +101,7 @@ def _claim_cpus(
     requests, chosen = assign_requests(needs)
     spec = cpu_claim(requests, facts)
     done.warnings += check_claim(spec, facts)
-    _attach(pod, "converted-cpu", spec, chosen, done)
+    _attach(pod, f"{CLAIM_PREFIX}cpu", spec, chosen, done)
     for container, need in needs:
         _add_variables(container, cmk.environment(need))
 

@@ -59,16 +59,18 @@ def read_needs(
     return needs
 
 
-def strip(container: Container, found: Found) -> Json:
-    """Returns what was removed."""
-    removed = {name: amount for amounts in found.values() for name, amount in amounts.items()}
+def all_amounts(found: Found) -> dict[str, int]:
+    return {name: amount for amounts in found.values() for name, amount in amounts.items()}
+
+
+def strip(container: Container, found: Found) -> None:
+    removed = all_amounts(found)
     resources = container.body["resources"]
     for section in _SECTIONS:
         if kept := {name: value for name, value in dig(resources, section).items() if name not in removed}:
             resources[section] = kept
         else:
             resources.pop(section, None)
-    return removed
 
 
 def _amounts(container: Container, system: System) -> dict[str, int]:

@@ -3,7 +3,8 @@
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -46,7 +47,12 @@ class Document:
     def rewritten(self, tree: Any, before: Any, after: Any) -> str:
         homeless: list[str] = []
         text = self._dump(graft(tree, before, after, homeless))
-        return "".join(f"# {comment}\n" for comment in homeless) + text
+        text = "".join(f"# {comment}\n" for comment in homeless) + text
+        # A comment that lands in the wrong place can become part of a block of text.
+        with suppress(RefusalError):
+            if replace(self, text=text).load()[1] == after:
+                return text
+        raise RefusalError("it cannot be rewritten with its comments in place. Move them above the document.")
 
     def sibling(self, value: Any) -> str:
         """A new document, laid out like this one."""
