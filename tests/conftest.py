@@ -1,5 +1,6 @@
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,8 @@ LAB_GPUS = "a10x2,t4,h100"
 
 
 def checked_lab(spec):
-    with temporary_lab(spec) as cluster:
+    """Without the webhook: these labs show what the plugin does by itself."""
+    with temporary_lab(replace(spec, values=[*spec.values, "webhook.enabled=false"])) as cluster:
         yield cluster
         assert "panic" not in (cluster.directory.logs / "kube-scheduler.log").read_text()
         assert plugin_pod(cluster)["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -13,11 +13,12 @@ from support.manifests import DRIVER, RESOURCE_V1
 from support.space import metric, plugin_page, plugin_pod
 
 CHART = str(REPOSITORY / "deploy/chart")
+WEBHOOK_ONLY = "--show-only=templates/webhook.yaml"
 SERVICE_ACCOUNT = "system:serviceaccount:kube-system:dra-gpu-driver-plugin"
 
 
-def render(lab, values=""):
-    text = lab.run("helm", "template", CHART, "--kube-version=1.34.3", "--values=-", stdin=values)
+def render(lab, values="", *flags):
+    text = lab.run("helm", "template", CHART, "--kube-version=1.34.3", "--values=-", *flags, stdin=values)
     return {document["kind"]: document for document in yaml.safe_load_all(text)}
 
 
@@ -104,3 +105,30 @@ def test_the_plugin_may_write_only_its_own_slices(lab, node, driver, allowed):
 def test_the_plugin_cannot_list_the_cluster(lab, resource):
     with pytest.raises(DriverError, match="Forbidden"):
         lab.kubectl("get", resource, "--all-namespaces", f"--as={SERVICE_ACCOUNT}")
+
+
+def test_the_webhook_is_on_by_default_and_meets_the_restricted_pod_standard(space):
+    deployment = render(space.cluster, "", WEBHOOK_ONLY)["Deployment"]
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "x"},
+        "spec": deployment["spec"]["template"]["spec"],
+    }
+    del pod["spec"]["serviceAccountName"]
+    space.kubectl("label", "namespace", space.name, "pod-security.kubernetes.io/enforce=restricted")
+
+    assert deployment["spec"]["replicas"] == 2
+    assert "created" in space.kubectl("create", "--dry-run=server", "-f-", stdin=json.dumps(pod))
+
+
+def test_the_webhook_can_use_a_certificate_of_your_own(lab):
+    rendered = render(
+        lab, "webhook: {tls: {secretName: mine, caBundle: pem, annotations: {a: b}}}", WEBHOOK_ONLY
+    )
+
+    assert "Secret" not in rendered
+    assert rendered["Deployment"]["spec"]["template"]["spec"]["volumes"][0]["secret"]["secretName"] == "mine"
+    for kind in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"):
+        assert rendered[kind]["metadata"]["annotations"] == {"a": "b"}
+        assert {hook["clientConfig"]["caBundle"] for hook in rendered[kind]["webhooks"]} == {"cGVt"}

@@ -1,0 +1,104 @@
+"""Labs with the webhook on, and short ways to write other systems' pods."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+
+from dra_gpu_driver.admission.facts import Facts
+from dra_gpu_driver.admission.offline.manifests import AssumedSupply
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
+
+from support.manifests import DRIVER, attribute, container, device_class
+
+WEBHOOK = "dra-gpu-driver-webhook"
+CPU_DRIVER = "cpu.dra.internal"
+EXCLUSIVE, SHARED = f"exclusive.{CPU_DRIVER}", f"shared.{CPU_DRIVER}"
+ADMIN = f"admin.{DRIVER}"
+RESOURCES = {
+    "gpu": "nvidia.com/gpu",
+    "gpumem": "nvidia.com/gpumem",
+    "percentage": "nvidia.com/gpumem-percentage",
+    "gpucores": "nvidia.com/gpucores",
+    "gpu_mem": "aliyun.com/gpu-mem",
+    "vcuda_core": "tencent.com/vcuda-core",
+    "vcuda_memory": "tencent.com/vcuda-memory",
+    "exclusive_cores": "cmk.intel.com/exclusive-cores",
+}
+_CLASSES = {
+    ADMIN: f'device.driver == "{DRIVER}" && {attribute("type")} in ["gpu", "mig-parent", "unavailable"]',
+    **{
+        f"{kind}.{CPU_DRIVER}": f'device.driver == "{CPU_DRIVER}" && '
+        f'device.attributes["{CPU_DRIVER}"].type == "{kind}"'
+        for kind in ("exclusive", "shared")
+    },
+}
+
+
+def old(name="main", **amounts):
+    limits = {RESOURCES.get(key, key): str(amount) for key, amount in amounts.items()}
+    return container(name, resources={"limits": limits})
+
+
+def sidecar(name, **amounts):
+    return old(name, **amounts) | {"restartPolicy": "Always"}
+
+
+def old_pod(*containers, name="old", annotations=None, **spec):
+    metadata = {"name": name, "annotations": annotations or {}}
+    spec = {"containers": list(containers), **spec}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def deployment(pod, replicas=1):
+    labels = {"app": pod["metadata"]["name"]}
+    template = {"metadata": {"labels": labels}, "spec": pod["spec"]}
+    spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": pod["metadata"], "spec": spec}
+
+
+def as_template(claim):
+    return claim | {"kind": "ResourceClaimTemplate", "spec": {"spec": claim["spec"]}}
+
+
+def from_templates(pod):
+    for entry in pod["spec"]["resourceClaims"]:
+        entry["resourceClaimTemplateName"] = entry.pop("resourceClaimName")
+    return pod
+
+
+def facts(*, sharing=True, classes=None, **supply):
+    return Facts(sharing, True, {ADMIN: (), **(classes or {})}.get, AssumedSupply(**supply))
+
+
+def submit(space, item, *flags, verb="create"):
+    """The object as the API server took it, and the warnings."""
+    command = ["kubectl", f"--namespace={space.name}", verb, "-f-", "--output=json", *flags]
+    environment = space.cluster.environment()
+    done = subprocess.run(command, input=json.dumps(item), env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+def dry_run(space, item):
+    return submit(space, item, "--dry-run=server")
+
+
+def start_converting(space):
+    space.kubectl("label", "namespace", space.name, "dra.internal/convert=true")
+    # The API server learns of the label through a watch.
+    wait_for("conversion", lambda: "resourceClaims" in dry_run(space, old_pod(old(gpu=1)))[0]["spec"])
+    return space
+
+
+@contextmanager
+def webhook_lab(gpus, **spec):
+    values = ["webhook.extraArgs={--keep-templates-seconds=9}"]
+    with temporary_lab(LabSpec(gpus, values=values, **spec)) as cluster:
+        present = {each["metadata"]["name"] for each in cluster.get("deviceclasses")["items"]}
+        for name in _CLASSES.keys() - present:
+            cluster.kubectl("create", "-f-", stdin=json.dumps(device_class(name, _CLASSES[name])))
+        yield cluster
+        assert "panic" not in (cluster.directory.logs / "kube-scheduler.log").read_text()
+        logs = ("logs", "--namespace=kube-system", "--selector=app.kubernetes.io/component=webhook")
+        assert "WARNING" not in cluster.kubectl(*logs, "--tail=-1")

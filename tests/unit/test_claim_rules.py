@@ -1,0 +1,196 @@
+"""The webhook's pure rules for claims and the pods that use them."""
+
+import re
+from copy import deepcopy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dra_gpu_driver.admission.checks import check_claim
+from dra_gpu_driver.admission.cpu_requests import add_cpu_requests
+from dra_gpu_driver.admission.facts import Kind, RefusalError
+from dra_gpu_driver.admission.meaning import as_meant, warnings_on_meaning
+from dra_gpu_driver.admission.placement import steer
+from dra_gpu_driver.admission.protocol import json_patch
+from dra_gpu_driver.admission.specs import asks
+
+from support.admission import CPU_DRIVER, EXCLUSIVE, SHARED, facts
+from support.manifests import DRIVER, alternative, attribute, claim, container, opaque, pod, request
+
+
+def spec(*requests, **devices):
+    return claim("x", *requests, **devices)["spec"]
+
+
+def choice(*alternatives):
+    return {"name": "gpu", "firstAvailable": list(alternatives)}
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        (request(memory="-1Gi"), "asks for nothing"),
+        (request(memory="1Gi", slots=0), "`slots: 0` asks for nothing"),
+        (request(memory="1Gi", slots="1500m"), "not a whole number"),
+        (request(memory="4k"), "is 4000 bytes. Write `memory: 4000Mi`."),
+        (request(memory="1Gi", compute="250m"), "Write `compute: 25`"),
+        (request(memory="1Gi", cores=25), "Write `compute`"),
+        (request(Memory="1Gi"), "Write `memory`"),
+        (request(**{f"{DRIVER}/memory": "1Gi"}), "Write `memory`"),
+        (request(watts=1), "The capacities are: memory, compute, slots"),
+        (request(admin=True, compute=101), "from 0 to 100"),
+        (request(device_class=SHARED, cpus=1), "Write `cpu`"),
+        (request(device_class=SHARED, cpu=0), "asks for nothing"),
+        (choice(alternative("a"), alternative("b", memory=0)), "request gpu/b:"),
+        (choice(alternative("a"), alternative("b", count=40)), "40 devices"),
+    ],
+)
+def test_mistakes(asked, words):
+    with pytest.raises(RefusalError, match=re.escape(words)):
+        check_claim(spec(asked), facts())
+
+
+def test_all_mistakes_are_told_at_once_under_the_names_as_written():
+    written = spec(request(count=3, memory=4), request("b", compute=150), config=[opaque({"x": 1})])
+
+    with pytest.raises(RefusalError) as refusal:
+        check_claim(as_meant(written, facts()), facts())
+
+    places = [line.partition(":")[0] for line in str(refusal.value).splitlines()]
+    assert places == ["config", "request gpu", "request b"]
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        request(memory="1.1Gi", compute=0),
+        request(count=32),
+        request(all=True, admin=True, memory=0, slots=0),
+        request(device_class=SHARED, cpu="1500m"),
+        request(device_class="mig.dra.internal", multiprocessors=14),
+        request(device_class="nic.example", count=40, memory=0),
+    ],
+)
+def test_what_is_right_passes_in_silence(asked):
+    assert check_claim(spec(asked, config=[opaque({"x": 1}, driver="nic.example")]), facts()) == []
+
+
+def test_warnings():
+    (misspelt,) = check_claim(spec(request(device_class="gpu.dra.internl")), facts())
+    (three,) = warnings_on_meaning(spec(choice(alternative(count=3, memory="1Gi"))), facts())
+
+    assert f"Did you mean {DRIVER}?" in misspelt
+    assert "one GPU twice" in three
+
+
+@pytest.mark.parametrize(
+    ("expression", "kind"),
+    [
+        (f"{attribute('type')} == 'gpu'", Kind.GPU),
+        (f'{attribute("type")} != "mig"', Kind.GPU),
+        (f'{attribute("type")} == "mig"', Kind.MIG),
+        (f'device.attributes["{CPU_DRIVER}"].type == "exclusive"', Kind.EXCLUSIVE_CPU),
+        (f'device.attributes["{CPU_DRIVER}"].pool == "fast"', Kind.ANY_CPU),
+        (f'device.driver != "{DRIVER}"', Kind.FOREIGN),
+    ],
+)
+def test_home_made_classes(expression, kind):
+    assert facts(classes={"mine": [expression]}).kind_of("mine") is kind
+
+
+def test_an_admins_amount_still_selects():
+    (ask,) = asks(as_meant(spec(request(all=True, admin=True, memory="40Gi", compute=5)), facts()))
+
+    assert set(ask.amounts.values()) == {0}
+    assert ask.selectors == [f'device.capacity["{DRIVER}"].memory.compareTo(quantity("40Gi")) >= 0']
+
+
+def test_shares_that_are_tied_to_one_gpu_stay_together():
+    tied = spec(request(count=2, memory="1Gi"), constraints=[{"matchAttribute": f"{DRIVER}/uuid"}])
+
+    assert as_meant(tied, facts()) == tied
+
+
+def test_a_name_with_no_room_for_its_parts_is_refused():
+    with pytest.raises(RefusalError, match="Shorten it to 54"):
+        as_meant(spec(request("x" * 55, count=2, memory="1Gi")), facts())
+
+
+_FIELDS = st.fixed_dictionaries(
+    {}, optional={"count": st.integers(1, 5), "admin": st.booleans(), "memory": st.just("1Gi")}
+) | st.fixed_dictionaries({"all": st.just(True), "admin": st.booleans()})
+
+
+@given(
+    st.dictionaries(st.sampled_from("abc"), _FIELDS, min_size=1),
+    st.sets(st.sampled_from(["requests", "constraints", "config"])),
+    st.booleans(),
+)
+def test_putting_back_any_of_the_written_lists_means_the_same(requests, put_back, sharing):
+    named = {"requests": list(requests)}
+    written = spec(
+        *(request(name, **fields) for name, fields in requests.items()),
+        constraints=[{"matchAttribute": "example.com/a", **deepcopy(named)}],
+        config=[opaque({}, **named)],
+    )
+    stored = as_meant(written, facts(sharing=sharing))
+
+    applied = {"devices": stored["devices"] | {key: written["devices"][key] for key in put_back}}
+
+    assert as_meant(as_meant(applied, facts(sharing=sharing)), facts(sharing=sharing)) == as_meant(
+        applied, facts(sharing=sharing)
+    )
+    if "requests" in put_back or not put_back:
+        assert as_meant(applied, facts(sharing=sharing)) == stored
+    assert sum(ask.count for ask in asks(stored)) == sum(ask.count for ask in asks(written))
+
+
+def test_a_cpu_request_is_charged_once_and_never_lowered():
+    roomy = {"claims": [{"name": "c", "request": "b"}], "requests": {"cpu": "9"}}
+    capped = {"claims": [{"name": "c", "request": "a"}], "limits": {"cpu": "1"}}
+    item = pod(
+        "x",
+        container("first", resources=capped),
+        container("second", "c/a"),
+        container("third", resources=roomy),
+        initContainers=[container("init", "c")],
+    )
+    claims = {"c": spec(request("a", device_class=EXCLUSIVE, cpu=2), request("b", device_class=EXCLUSIVE))}
+
+    (warning,) = add_cpu_requests(item, claims, facts(threads_per_core=2))
+
+    everyone = item["spec"]["containers"] + item["spec"]["initContainers"]
+    assert [each["resources"].get("requests", {}).get("cpu") for each in everyone] == ["4", None, "9", "6"]
+    assert (capped["limits"]["cpu"], "raised from 1" in warning) == ("4", True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_tenant", "rule"),
+    [
+        (request(), True, None),
+        (request(all=True), True, "required"),
+        (request(all=True, memory="1Gi"), True, "preferred"),
+        (request(all=True, admin=True), False, None),
+        (request(all=True, device_class="nic.example"), False, None),
+    ],
+)
+def test_who_keeps_away_from_whom(asked, is_tenant, rule):
+    item = pod("x")
+
+    steer(item, "default", {"x": spec(asked)}, facts())
+
+    rules = item["spec"].get("affinity", {}).get("podAntiAffinity", {})
+    assert ("labels" in item["metadata"]) == is_tenant
+    assert [name.partition("During")[0] for name in rules] == ([rule] if rule else [])
+
+
+def test_a_patch_escapes_its_paths():
+    before, after = {"a/b": 1, "c~": [1, {"d": 2}], "e": [1]}, {"c~": [1, {"d": 3, "f": 4}], "e": [1, 2]}
+
+    assert list(json_patch(before, after)) == [
+        {"op": "remove", "path": "/a~1b"},
+        {"op": "replace", "path": "/c~0/1/d", "value": 3},
+        {"op": "add", "path": "/c~0/1/f", "value": 4},
+        {"op": "replace", "path": "/e", "value": [1, 2]},
+    ]

@@ -1,0 +1,211 @@
+"""Each old system's meaning, as the claim that a pod gets."""
+
+import re
+from copy import deepcopy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dra_gpu_driver.admission.facts import RefusalError
+from dra_gpu_driver.admission.legacy.pods import convert_pod
+from dra_gpu_driver.admission.legacy.resources import PREFIXES, has_old_resources
+from dra_gpu_driver.admission.meaning import as_meant
+from dra_gpu_driver.admission.specs import asks, containers
+from dra_gpu_driver.model.devices import Device
+from dra_gpu_driver.model.names import is_dns_label
+from dra_gpu_driver.selectors.matcher import Matcher
+
+from support.admission import facts, old, old_pod, sidecar
+from support.examples import REPOSITORY
+from support.manifests import DRIVER, GIB, MIB
+
+
+def convert(pod, unit="GiB", **known):
+    return convert_pod(pod, facts(**known), unit, "converted")
+
+
+def gpu_asks(pod, **settings):
+    return list(asks(convert(pod, **settings).claims["converted-gpu"]))
+
+
+def requests_used(pod):
+    return {each.name: each.body["resources"]["claims"][0]["request"] for each in containers(pod)}
+
+
+@pytest.mark.parametrize(
+    ("amounts", "expected"),
+    [
+        ({"gpu_mem": 3}, [(1, {"memory": "3Gi"})]),
+        ({"vcuda_core": 30, "vcuda_memory": 30}, [(1, {"memory": "7680Mi", "compute": "30"})]),
+        ({"vcuda_core": 200, "vcuda_memory": 60}, [(2, {})]),
+        ({"vcuda_core": 100}, [(1, {})]),
+        ({"gpu": 2}, [(2, {})]),
+        ({"gpu": 1, "gpucores": 100, "percentage": 100}, [(1, {})]),
+        ({"gpumem": 0}, [(1, {})]),
+        ({"gpumem": "3k"}, [(1, {"memory": "3000Mi"})]),
+        ({"gpu": 2, "gpumem": 1024}, [(1, {"memory": "1Gi"})] * 2),
+        ({"gpu": 2, "gpucores": 30}, [(2, {"compute": "30"})]),
+        ({"gpumem": 500, "percentage": 50}, [(1, {"memory": "500Mi"})]),
+        ({"percentage": 33}, [(1, {"memory": "5406Mi"})]),
+        ({"gpumem": 500, "gpucores": 100}, [(1, {"memory": "500Mi", "compute": "100", "slots": "16"})]),
+    ],
+)
+def test_amounts(amounts, expected):
+    found = gpu_asks(old_pod(old(**amounts)), memory_bytes=[16 * GIB])
+
+    assert [(ask.count, ask.written_amounts) for ask in found] == expected
+
+
+def test_gpushare_in_mib_with_the_containers_own_variables_last():
+    own = [{"name": "ALIYUN_COM_GPU_MEM_IDX", "value": "7"}]
+    pod = old_pod(old(gpu_mem=1500) | {"env": own}, initContainers=[old("init", gpu_mem=500)])
+
+    (ask,) = gpu_asks(pod, unit="MiB")
+
+    assert ask.written_amounts == {"memory": "1500Mi"}
+    app, init = ([(v["name"].rpartition("_")[2], v["value"]) for v in c.body["env"]] for c in containers(pod))
+    assert app == [("DEV", "1500"), ("POD", "1500"), ("CONTAINER", "1500"), ("IDX", "7")]
+    assert init == [("IDX", "0"), ("DEV", "1500"), ("POD", "1500"), ("CONTAINER", "500")]
+
+
+@pytest.mark.parametrize(
+    ("pod", "words"),
+    [
+        (old_pod(old(gpumem="16Gi")), "plain number of MiB: for 4 GiB, write 4096"),
+        (old_pod(old(gpu_mem=4096)), "--gpushare-unit"),
+        (old_pod(old(gpu="500m")), "whole number"),
+        (old_pod(old(gpu=-1)), "whole number"),
+        (old_pod(old(gpu="two")), "not a quantity"),
+        (old_pod(old(gpu=33)), "at most 32"),
+        (old_pod(old(gpucores=150)), "percentage of each GPU"),
+        (old_pod(old(percentage=50)), "--gpu-memory"),
+        (old_pod(old(vcuda_core=30)), "Set tencent.com/vcuda-memory"),
+        (old_pod(old(vcuda_memory=30)), "Set tencent.com/vcuda-core"),
+        (old_pod(old(gpu=1, gpu_mem=1)), "both gpushare and HAMi"),
+        (old_pod(old(gpu=1, **{"nvidia.com/priority": 0})), "priority has no equal"),
+        (old_pod(old(**{"nvidia.com/gpu-mem": 1})), "Did you mean nvidia.com/gpumem?"),
+        (old_pod(old(**{"cmk.intel.com/exclusive-non-isolcpus-cores": 1})), "has no equal"),
+        (old_pod(old(gpu=1), nodeName="a"), "nodeSelector"),
+        (old_pod(old(gpu=1), annotations={"nvidia.com/vgpu-mode": "mig"}), "mig.dra.internal"),
+        (old_pod(old(gpu=1), annotations={"hami.io/gpu-scheduler-policy": "mutex"}), "gpucores: 100"),
+        (old_pod(old(gpu=1), annotations={"nvidia.com/use-gputype": ","}), "at least one name"),
+        (old_pod(old(gpu=1), annotations={"nvidia.com/use-gpuuuid": "x" * 11000}), "under 10 KiB"),
+        (
+            old_pod(old(vcuda_core=30, vcuda_memory=4), annotations={"tencent.com/vcuda-core-limit": "50"}),
+            "Make them equal",
+        ),
+        (old_pod(old(exclusive_cores=1) | {"args": ["/opt/bin/cmk isolate --pool=x app"]}), "directly"),
+        (
+            old_pod(
+                old() | {"resources": {"limits": {"nvidia.com/gpu": 2}, "requests": {"nvidia.com/gpu": 1}}}
+            ),
+            "differs between limits and requests",
+        ),
+    ],
+)
+def test_refusals(pod, words):
+    with pytest.raises(RefusalError, match=re.escape(words)):
+        convert(pod)
+
+
+def test_more_sizes_than_a_request_has_alternatives():
+    with pytest.raises(RefusalError, match="more than 8 sizes"):
+        convert(old_pod(old(percentage=50)), memory_bytes=[n * GIB for n in range(1, 10)])
+
+
+def test_what_changes_in_passing_is_told():
+    privileged = old(gpumem=30000) | {"securityContext": {"privileged": True}}
+    annotations = {"hami.io/node-scheduler-policy": "spread"}
+    pod = old_pod(privileged, annotations=annotations, initContainers=[old("big", gpu=1)])
+
+    warnings = " ".join(convert(pod, memory_bytes=[1000 * MIB]).warnings)
+
+    for words in ("has no effect", "is privileged", "big needs more", "largest offers 1000Mi"):
+        assert words in warnings
+
+
+def test_hamis_opt_out_label_is_respected():
+    pod = old_pod(old(gpu=1))
+    pod["metadata"]["labels"] = {"hami.io/webhook": "ignore"}
+
+    assert convert(pod) is None
+
+
+def test_numa_bind_ties_a_containers_gpus():
+    pod = old_pod(old(gpu=2, gpumem=1000), annotations={"nvidia.com/numa-bind": "true"})
+
+    numa, _ = convert(pod).claims["converted-gpu"]["devices"]["constraints"]
+
+    assert numa == {"requests": ["main", "main--part-2"], "matchAttribute": "resource.kubernetes.io/numaNode"}
+
+
+def test_an_init_container_borrows_the_smallest_idle_request_that_is_large_enough():
+    inits = [
+        old("fits-small", gpumem=1000),
+        sidecar("sidecar", gpumem=9000, gpucores=50),
+        old("needs-cores", gpumem=1000, gpucores=20),
+        old("large", gpumem=7000),
+        old("largest", gpumem=8000),
+    ]
+    pod = old_pod(old("big", gpumem=4000, gpucores=30), old("small", gpumem=2000), initContainers=inits)
+
+    convert(pod)
+
+    borrowed = {name: request for name, request in requests_used(pod).items() if name != request}
+    assert borrowed == {"fits-small": "small", "needs-cores": "big", "large": "largest"}
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters=","), min_size=1).filter(str.strip))
+def test_an_annotations_text_stays_text_in_a_selector(text):
+    (ask,) = gpu_asks(old_pod(old(gpu=1), annotations={"nvidia.com/use-gpuuuid": text}))
+
+    matcher = Matcher(DRIVER, ask.selectors)
+
+    assert matcher.matches(Device("a", {"uuid": text.strip()}, {}, True))
+    assert not matcher.matches(Device("b", {"uuid": f"other{text}"}, {}, True))
+
+
+_AMOUNTS = st.one_of(
+    st.fixed_dictionaries({"gpu_mem": st.integers(1, 9)}),
+    st.fixed_dictionaries({"vcuda_core": st.sampled_from([10, 50, 200]), "vcuda_memory": st.integers(1, 40)}),
+    st.fixed_dictionaries(
+        {"gpu": st.integers(1, 3)},
+        optional={
+            "gpumem": st.integers(0, 9000),
+            "percentage": st.integers(0, 100),
+            "gpucores": st.sampled_from([0, 30, 100]),
+        },
+    ),
+    st.fixed_dictionaries({"exclusive_cores": st.integers(1, 4)}),
+)
+_NAMES = st.sampled_from(["a", "a--part-2", "b", "c", "x" * 63, "x" * 62 + "y"])
+
+
+@given(st.dictionaries(_NAMES, st.tuples(st.sampled_from(["app", "init", "sidecar"]), _AMOUNTS), min_size=1))
+def test_any_pod_comes_out_whole_and_settled(plan):
+    apps = [old(name, **amounts) for name, (role, amounts) in plan.items() if role == "app"]
+    makers = {"init": old, "sidecar": sidecar}
+    inits = [makers[role](name, **amounts) for name, (role, amounts) in plan.items() if role != "app"]
+    pod = old_pod(*apps, initContainers=inits)
+    twin, sizes = deepcopy(pod), [16 * GIB, 24 * GIB]
+
+    done = convert(pod, memory_bytes=sizes)
+
+    assert not has_old_resources(pod)
+    assert convert(deepcopy(pod)) is None
+    assert convert(twin, memory_bytes=sizes).templates == done.templates
+    names = {claim: [each["name"] for each in s["devices"]["requests"]] for claim, s in done.claims.items()}
+    for claim, spec in done.claims.items():
+        assert as_meant(spec, facts()) == spec
+        assert len(set(filter(is_dns_label, names[claim]))) == len(names[claim])
+    uses = [(each, *each.body["resources"]["claims"]) for each in containers(pod)]
+    assert all(use["request"] in names[use["name"]] for _, use in uses)
+    lasting = [(use["name"], use["request"]) for each, use in uses if not each.runs_first]
+    assert len(set(lasting)) == len(lasting)
+
+
+def test_the_charts_match_condition_knows_every_system():
+    hooks = (REPOSITORY / "deploy/chart/templates/_webhook-hooks.tpl").read_text()
+
+    assert f'"^({"|".join(PREFIXES)})"' in hooks
