@@ -37,7 +37,8 @@ spec:
                       args:
                       - |
                         echo 'größe'
-                        --- not a separator
+
+                        --- not a separator # nor a comment
                       env:
                       - name: A  # about A
                         value: "1"
@@ -89,7 +90,9 @@ def test_only_what_must_change_does(run):
     assert result.stdout.startswith(FILE[: FILE.index("apiVersion: batch")])
     kept = [line for line in WORKLOAD.splitlines() if not re.search(r"#|small", line)]
     assert [line for line in kept if line not in result.stdout.splitlines()] == []
-    assert [comment for comment in re.findall("# .*", FILE) if comment not in result.stdout] == []
+    assert re.findall("# .*", result.stdout) == re.findall("# .*", FILE)
+    assert re.search(r"# about the second\n *- name: second\n", result.stdout)
+    assert result.stdout.endswith("# The end.\n---\n")
 
 
 def test_a_second_run_changes_nothing(run):
@@ -192,6 +195,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n
     ("content", "words"),
     [
         (nvidias(opaque({"sharing": {"strategy": "MPS"}}, driver=NVIDIA)), "sets MPS"),
+        (nvidias().replace("io/v1", "io/v1alpha2"), "Write the claim anew"),
         (nvidias(shares=1), "`shares` come with no memory"),
         (nvidias(memory=4096), "4096 bytes"),
         (nvidias(device_class=f"vfio.{NVIDIA}"), "virtual machines"),

@@ -1,6 +1,7 @@
 """The webhook's process: wiring, background work and shutdown."""
 
 import asyncio
+import gc
 import logging
 import signal
 import threading
@@ -51,6 +52,8 @@ class Webhook:
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT."""
+        # Or each full collection would stall the reviews to walk through everything that was imported.
+        gc.freeze()
         self._view.start(lambda: Api(self._settings.kubeconfig))
         _repeat(self._certificate.refresh, _CERTIFICATE_SECONDS)
         _repeat(self._view.learn_gates, _GATES_SECONDS)

@@ -12,6 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scalarbool import ScalarBoolean
 
 from dra_gpu_driver.admission.facts import RefusalError
+from dra_gpu_driver.admission.offline.comments import Comments
 from dra_gpu_driver.admission.offline.graft import fresh, graft
 
 # YAML forbids this at the start of a line of content, and kubectl splits files in the same way.
@@ -20,6 +21,12 @@ _LEADING_COMMENTS = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")
 _FIRST_NESTED = r"^( *)[^\s#-][^\n#]*: *(?:#.*)?\n(?: *(?:#.*)?\n)*\1"
 _MAPPING_INDENT = re.compile(_FIRST_NESTED + r"( +)[^\s#-]", re.MULTILINE)
 _DASH_INDENT = re.compile(_FIRST_NESTED + r"( *)- ", re.MULTILINE)
+_HINTS = {
+    "{{": "A Helm template must be rendered first.",
+    "\N{NO-BREAK SPACE}": "It has no-break spaces, as text from a web page does. Replace them with spaces.",
+    "\t": "Indent with spaces, not tabs.",
+    "```": "Remove the Markdown fence.",
+}
 _MAX_DEPTH = 64
 _MAX_VALUES = 500_000
 
@@ -34,23 +41,21 @@ class Document:
     line: int
     """Of the first line of `text`."""
 
-    def load(self) -> tuple[Any, Any]:
-        """The tree with its comments, and a copy as plain JSON with every alias expanded."""
+    def load(self) -> Any:
+        """As plain JSON, with every alias expanded."""
         try:
-            tree = self._yaml().load(self.text)
-            return tree, _plain(tree, 0, iter(range(_MAX_VALUES)))
+            return _plain(self._yaml().load(self.text), 0, iter(range(_MAX_VALUES)))
         except RecursionError:
             raise RefusalError(f"it is nested more than {_MAX_DEPTH} deep. Is it a manifest?") from None
         except (YAMLError, ValueError, TypeError) as error:
             raise RefusalError(f"it is not valid YAML: {self._describe(error)}") from None
 
-    def rewritten(self, tree: Any, before: Any, after: Any) -> str:
-        homeless: list[str] = []
-        text = self._dump(graft(tree, before, after, homeless))
-        text = "".join(f"# {comment}\n" for comment in homeless) + text
-        # A comment that lands in the wrong place can become part of a block of text.
-        with suppress(RefusalError):
-            if replace(self, text=text).load()[1] == after:
+    def rewritten(self, before: Any, after: Any) -> str:
+        with suppress(RefusalError, YAMLError):
+            comments = Comments(self.text)
+            text = comments.restore(self._dump(graft(self._yaml().load(comments.bare_text), before, after)))
+            # A comment that lands in the wrong place can become part of a block of text.
+            if replace(self, text=text).load() == after:
                 return text
         raise RefusalError("it cannot be rewritten with its comments in place. Move them above the document.")
 
@@ -75,8 +80,8 @@ class Document:
     def _describe(self, error: Exception) -> str:
         if not (isinstance(error, MarkedYAMLError) and error.problem_mark):
             return str(error).partition("\n")[0]
-        hint = " A Helm template must be rendered first." if "{{" in self.text else ""
-        return f"{str(error.problem)[:200]} on line {self.line + error.problem_mark.line}.{hint}"
+        hint = next((hint for sign, hint in _HINTS.items() if sign in self.text), "")
+        return f"{str(error.problem)[:200]} on line {self.line + error.problem_mark.line}. {hint}".strip()
 
 
 def documents(text: str) -> Iterator[Document]:

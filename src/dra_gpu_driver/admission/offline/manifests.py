@@ -66,7 +66,7 @@ def convert_text(text: str, source: str, supply: AssumedSupply, gpushare_unit: s
 
 
 def _convert_document(document: Document, facts: Facts, gpushare_unit: str, outcome: _Outcome) -> str:
-    tree, before = document.load()
+    before = document.load()
     if before is None:
         return document.separator + document.comments + document.text
     if not isinstance(before, dict):
@@ -74,11 +74,11 @@ def _convert_document(document: Document, facts: Facts, gpushare_unit: str, outc
     after = deepcopy(before)
     is_list = str(after.get("kind")).endswith("List")
     for item in (after.get("items") or ()) if is_list else [after]:
-        if item.get("kind") in _DRA_KINDS:
+        if item.get("kind") in _DRA_KINDS and str(item.get("apiVersion")).startswith("resource.k8s.io/"):
             _convert_claim(item, facts, outcome)
         else:
             _convert_workload(item, facts, gpushare_unit, outcome)
-    text = document.text if after == before else document.rewritten(tree, before, after)
+    text = document.text if after == before else document.rewritten(before, after)
     # First, so that the webhook finds a template when it sees the pod.
     templates = "".join(f"{document.sibling(template)}---\n" for template in outcome.templates)
     return document.separator + document.comments + templates + text

@@ -22,6 +22,10 @@ _DEFAULT_SHARING: tuple[Json, ...] = (
 
 def rewrite_nvidia(item: Json) -> list[str] | None:
     """Changes `item`, and returns warnings. None if it has nothing of NVIDIA's GPU driver."""
+    if item["apiVersion"] in (f"{_API}alpha1", f"{_API}alpha2"):
+        raise RefusalError(
+            f"{item['apiVersion']} has no requests to convert. Write the claim anew, for {_API}."
+        )
     if item["kind"] == "DeviceClass":
         owner = dig(item, "spec")
         if not _rewrite_selectors(owner):
@@ -29,7 +33,7 @@ def rewrite_nvidia(item: Json) -> list[str] | None:
     else:
         spec = claim_spec_of(item)
         owner = dig(spec, "devices")
-        if item["apiVersion"] == f"{_API}beta1":
+        if item["apiVersion"] in (f"{_API}alpha3", f"{_API}beta1"):
             owner["requests"] = list(map(_nested, owner.get("requests") or ()))
         if not _rewrite_requests(spec):
             return None
@@ -42,7 +46,7 @@ def rewrite_nvidia(item: Json) -> list[str] | None:
 
 
 def _nested(request: Json) -> Json:
-    """v1beta1 has no `exactly`."""
+    """The older versions have no `exactly`."""
     fields = {key: value for key, value in request.items() if key != "name"}
     return request if "firstAvailable" in request else {"name": request["name"], "exactly": fields}
 
