@@ -129,11 +129,11 @@ def test_a_second_pass_and_a_second_apply_change_nothing(converting):
 
 @pytest.mark.parametrize("limited", ["requests.nvidia.com/gpu", "limits.nvidia.com/gpumem"])
 def test_a_quota_on_the_old_resource_is_not_slipped_past(converting, limited):
-    converting.kubectl("create", "quota", "team", f"--hard={limited}=1")
-    wait_for("the quota's status", lambda: converting.get("quota/team")["status"])
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "team"}}
 
     with pytest.raises(DriverError, match=f"ResourceQuota team limits {limited}.*deviceclass"):
-        converting.create(old_pod(old(gpu=2)))
+        converting.create(quota | {"spec": {"hard": {limited: "1"}}}, old_pod(old(gpu=2)))
+    wait_for("the quota's status", lambda: converting.get("quota/team")["status"])
     assert "resourceClaims" in dry_run(converting, old_pod(old(gpu_mem=1)))[0]["spec"]
     assert names(converting, "resourceclaimtemplates") == set()
 
@@ -167,6 +167,12 @@ def test_nothing_is_left_after_a_rollout_or_a_deletion(converting):
     converting.kubectl("delete", "deployment/old")
     wait_for("the second to go", lambda: names(converting, "resourceclaimtemplates") == {still_needed})
     wait_for("its claims to go", lambda: len(names(converting, "resourceclaims")) == 1)
+
+    # By now the template is old enough to be swept, so one more pod must mark it as used.
+    before = converting.get(f"resourceclaimtemplate/{still_needed}")["metadata"]
+    converting.create(old_pod(old(gpu_mem=3), name="later"))
+    after = converting.get(f"resourceclaimtemplate/{still_needed}")["metadata"]
+    assert (after["uid"] == before["uid"], after["annotations"] == before["annotations"]) == (True, False)
 
 
 def test_what_convert_writes_runs_without_the_label(space, uuids):

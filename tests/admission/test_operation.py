@@ -6,18 +6,21 @@ import socket
 import ssl
 import subprocess
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
+from dra_gpu_driver.admission import pod_review
 from dra_gpu_driver.admission.http import MAX_BODY_BYTES, MAX_IN_FLIGHT
+from dra_gpu_driver.admission.pod_review import PodReviewer
 from dra_gpu_driver.admission.templates import Templates
 from dra_gpu_driver.admission.view import ClusterView
 from dra_gpu_driver.kube.api import Api
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.errors import DriverError
 
-from support.admission import WEBHOOK, as_template, dry_run, old, old_pod, submit
+from support.admission import SHARED, WEBHOOK, as_template, dry_run, from_templates, old, old_pod, submit
 from support.examples import REPOSITORY
 from support.manifests import claim, container, pod, request, workload
 from support.plugin import COMMAND
@@ -158,11 +161,28 @@ def test_a_sweep_spares_a_template_that_was_just_used_again(space, monkeypatch):
     templates.ensure(space.name, "converted-x", stored["spec"]["spec"])
     templates.sweep()
 
-    stored["metadata"]["resourceVersion"] = space.get("resourceclaimtemplate/converted-x")["metadata"][
-        "resourceVersion"
-    ]
+    (spared,) = space.get("resourceclaimtemplates")["items"]
+    stored["metadata"]["resourceVersion"] = spared["metadata"]["resourceVersion"]
     templates.sweep()
     assert space.get("resourceclaimtemplates")["items"] == []
+
+
+def test_a_controllers_pod_waits_for_a_template_that_comes_just_after_it(space, monkeypatch):
+    api = Api(space.cluster.directory.kubeconfig)
+    view = ClusterView(api, space.name)
+    reviewer = PodReviewer(view, Templates(api, view, keep_seconds=600), "GiB")
+    item = from_templates(pod("late"))
+    late = as_template(claim("late", request(device_class=SHARED, cpu="250m")))
+    (warning,) = reviewer.mutate(item, space.name, dry_run=True)
+    item["metadata"]["ownerReferences"] = [{"kind": "ReplicaSet"}]
+    monkeypatch.setattr(
+        pod_review, "time", SimpleNamespace(monotonic=float, sleep=lambda _: space.create(late))
+    )
+
+    assert reviewer.mutate(item, space.name, dry_run=True) == []
+
+    assert "does not exist yet" in warning
+    assert item["spec"]["containers"][0]["resources"]["requests"] == {"cpu": "250m"}
 
 
 def test_it_may_write_only_its_own_templates(space):
@@ -185,6 +205,10 @@ def test_an_upgrade_renews_the_certificate_under_the_same_ca(lab, converting):
     assert (after["ca.crt"] == before["ca.crt"], after["tls.crt"] == before["tls.crt"]) == (True, False)
     assert {each["metadata"]["uid"] for each in lab.get(*PODS)["items"]} == pods
     assert len(pods) == 2
+    # A change to a pod makes the kubelet update its mounted Secret now, not within the minute.
+    lab.kubectl("annotate", *PODS, "example.com/nudge=1")
+    logs = ("logs", *PODS[1:], "--tail=-1")
+    wait_for("both to reload", lambda: lab.kubectl(*logs).count("serving a certificate") == 4)
     assert "resourceClaims" in dry_run(converting, old_pod(old(gpu=1)))[0]["spec"]
 
 

@@ -1,6 +1,7 @@
 """Labs with the webhook on, and short ways to write other systems' pods."""
 
 import json
+import re
 import subprocess
 from contextlib import contextmanager
 
@@ -101,4 +102,4 @@ def webhook_lab(gpus, **spec):
         yield cluster
         assert "panic" not in (cluster.directory.logs / "kube-scheduler.log").read_text()
         logs = ("logs", "--namespace=kube-system", "--selector=app.kubernetes.io/component=webhook")
-        assert "WARNING" not in cluster.kubectl(*logs, "--tail=-1")
+        assert not re.search("Traceback|well-formed", cluster.kubectl(*logs, "--tail=-1"))

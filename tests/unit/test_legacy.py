@@ -78,6 +78,7 @@ def test_gpushare_in_mib_with_the_containers_own_variables_last():
         (old_pod(old(gpu=-1)), "whole number"),
         (old_pod(old(gpu="two")), "not a quantity"),
         (old_pod(old(gpu=33)), "at most 32"),
+        (old_pod(initContainers=[old(f"c{n}", gpu=1) for n in range(129)]), "At most 128"),
         (old_pod(old(gpucores=150)), "percentage of each GPU"),
         (old_pod(old(percentage=50)), "--gpu-memory"),
         (old_pod(old(vcuda_core=30)), "Set tencent.com/vcuda-memory"),

@@ -23,12 +23,9 @@ def add_cpu_requests(pod: Json, claims: Mapping[str, Json], facts: Facts) -> lis
     warnings: list[str] = []
     charged: set[tuple[str, str]] = set()
     for container in containers(pod) if costs else ():
-        used = {
-            (claim, request)
-            for use in dig(container.body, "resources").get("claims") or ()
-            for claim, request in costs
-            if use.get("name") == claim and (use.get("request") or request) == request
-        }
+        uses = dig(container.body, "resources").get("claims") or ()
+        named = {(use.get("name"), use.get("request") or None) for use in uses}
+        used = {key for key in costs if key in named or (key[0], None) in named} if named else set()
         if {Kind.EXCLUSIVE_CPU, Kind.SHARED_CPU} <= {costs[key].kind for key in used}:
             raise RefusalError(
                 f"container {container.name} uses both an exclusive and a shared CPU pool, but it can run in "

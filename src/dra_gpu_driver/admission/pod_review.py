@@ -21,7 +21,7 @@ from dra_gpu_driver.admission.reapply import (
 )
 from dra_gpu_driver.admission.specs import claim_spec_of, dig, make
 from dra_gpu_driver.admission.templates import PREFIX, Templates
-from dra_gpu_driver.admission.view import CONVERT_LABEL, CONVERTED_LABEL, ClusterView
+from dra_gpu_driver.admission.view import CONVERT_LABEL, CONVERTED_LABEL, ClusterView, Quota
 from dra_gpu_driver.kube.api import ApiError
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.names import is_dns_subdomain
@@ -52,11 +52,7 @@ class PodReviewer:
             warnings += conversion.warnings
         warnings += self._fit_to_claims(pod, namespace, claims)
         if conversion and not dry_run:
-            try:
-                for name, spec in conversion.templates.items():
-                    self._templates.ensure(namespace, name, spec)
-            except ApiError as error:
-                raise RefusalError(f"cannot make the template for the pod's claim: {error}") from error
+            self._write_templates(conversion, namespace)
         return warnings
 
     def reapply(self, pod: Json, stored: Json, namespace: str) -> None:
@@ -88,7 +84,7 @@ class PodReviewer:
             conversion = convert_pod(pod, self._view.facts, self._gpushare_unit, PREFIX)
             if conversion is None:
                 return None
-            self._refuse_quotas(namespace, conversion.systems)
+            _refuse_quotas(self._view.quotas.values(namespace), conversion.systems)
         except RefusalError as error:
             raise RefusalError(f"cannot convert the pod: {error}") from None
         make(pod, "metadata", "labels")[CONVERTED_LABEL] = "true"
@@ -97,17 +93,16 @@ class PodReviewer:
         make(pod, "metadata", "annotations")[ORIGINAL_ANNOTATION] = json.dumps(removed)
         return conversion
 
-    def _refuse_quotas(self, namespace: str, systems: Iterable[System]) -> None:
-        """Any resource of the system counts: HAMi charges a whole GPU to a quota on its memory, too."""
-        old = tuple(resource for system in systems for resource in system.resources)
-        for quota in self._view.quotas.values(namespace):
-            for limited in quota.resources:
-                if is_old_resource(limited, old):
-                    raise RefusalError(
-                        f"ResourceQuota {quota.name} limits {limited}, and a claim would not count against "
-                        "that. Replace it with a quota on <class>.deviceclass.resource.k8s.io/devices, or "
-                        f"remove the label {CONVERT_LABEL} from namespace {namespace}."
-                    )
+    def _write_templates(self, conversion: Conversion, namespace: str) -> None:
+        try:
+            if all(self._templates.is_fresh(namespace, name) for name in conversion.templates):
+                return
+            # A quota in the same file as the pod may not have come through the watch yet.
+            _refuse_quotas(self._view.quotas.fetch_all(namespace), conversion.systems)
+            for name, spec in conversion.templates.items():
+                self._templates.ensure(namespace, name, spec)
+        except ApiError as error:
+            raise RefusalError(f"cannot make the template for the pod's claim: {error}") from error
 
     def _own_claims(self, pod: Json, namespace: str) -> tuple[dict[str, Json], list[str]]:
         entries = (dig(pod, "spec").get("resourceClaims") or [])[:_MAX_CLAIMS]
@@ -137,3 +132,16 @@ class PodReviewer:
             template = self._view.templates.find(namespace, name)
             return template and claim_spec_of(template)
         return {}
+
+
+def _refuse_quotas(quotas: Iterable[Quota], systems: Iterable[System]) -> None:
+    """Any resource of the system counts: HAMi charges a whole GPU to a quota on its memory, too."""
+    old = tuple(resource for system in systems for resource in system.resources)
+    for quota in quotas:
+        for limited in quota.resources:
+            if is_old_resource(limited, old):
+                raise RefusalError(
+                    f"ResourceQuota {quota.name} limits {limited}, and a claim would not count against that. "
+                    "Replace it with a quota on <class>.deviceclass.resource.k8s.io/devices, or remove the "
+                    f"namespace's label {CONVERT_LABEL}."
+                )

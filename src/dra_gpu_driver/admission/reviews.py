@@ -8,7 +8,7 @@ from dra_gpu_driver.admission.classes import check_class
 from dra_gpu_driver.admission.meaning import as_meant, warnings_on_meaning
 from dra_gpu_driver.admission.pod_review import PodReviewer
 from dra_gpu_driver.admission.protocol import Review, Verdict, json_patch
-from dra_gpu_driver.admission.specs import claim_spec_of, dig
+from dra_gpu_driver.admission.specs import MAX_ALTERNATIVES, MAX_DEVICES, asks, claim_spec_of, dig
 from dra_gpu_driver.admission.view import ClusterView
 from dra_gpu_driver.model.claims import Json
 
@@ -56,7 +56,8 @@ class Reviewer:
     def _mutate_claim(self, review: Review) -> Verdict:
         facts = self._view.facts
         written, stored = claim_spec_of(review.new), claim_spec_of(review.old)
-        if written == stored:
+        # Mutation comes before the API server's own checks, which refuse a claim of this size.
+        if written == stored or len(list(asks(written))) > MAX_DEVICES * MAX_ALTERNATIVES:
             return Verdict()
         wanted = as_meant(written, facts)
         if review.old:

@@ -10,7 +10,8 @@ from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.model.quantity import parse_quantity
 
 MAX_DEVICES = 32
-"""In one claim."""
+"""In one claim. It is also the most requests."""
+MAX_ALTERNATIVES = 8
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,16 @@ class Templates:
         self._view = view
         self._keep_seconds = keep_seconds
 
+    def is_fresh(self, namespace: str, name: str) -> bool:
+        """Then `ensure` has nothing to write."""
+        return self._is_recent(self._view.templates.find(namespace, name))
+
     def ensure(self, namespace: str, name: str, claim_spec: Json) -> None:
         """Afterwards the template stays for at least two thirds of `keep_seconds`."""
         templates = self._view.templates
         known = templates.find(namespace, name)
         for tries_left in reversed(range(_TRIES)):
-            if known and _age_seconds(known) < self._keep_seconds / 3:
+            if self._is_recent(known):
                 return
             metadata = known["metadata"] if known else {"name": name, "labels": {CONVERTED_LABEL: "true"}}
             stamp = {_STAMP: datetime.now(UTC).isoformat(timespec="milliseconds")}
@@ -70,6 +74,9 @@ class Templates:
                 needed.update(*map(templates_needed, pods))
             if key not in needed:
                 self._delete(namespace, name, metadata["resourceVersion"])
+
+    def _is_recent(self, template: Json | None) -> bool:
+        return template is not None and _age_seconds(template) < self._keep_seconds / 3
 
     def _delete(self, namespace: str, name: str, version: str) -> None:
         try:

@@ -53,10 +53,13 @@ class Mirror(Generic[T]):
     def values(self, namespace: str = "") -> list[T]:
         """Of one namespace, or else of all."""
         if not self.is_current:
-            return list(map(self._reduce, self._api.get(self.path(namespace), self._query)["items"]))
+            return self.fetch_all(namespace)
         with self._lock:
             groups = [self._by_namespace.get(namespace, {})] if namespace else self._by_namespace.values()
             return [value for group in groups for value in group.values()]
+
+    def fetch_all(self, namespace: str) -> list[T]:
+        return list(map(self._reduce, self._api.get(self.path(namespace), self._query)["items"]))
 
     def _follow(self, watcher: Api) -> None:
         try:

@@ -13,13 +13,20 @@ from dra_gpu_driver.admission.facts import (
 )
 from dra_gpu_driver.admission.legacy.needs import CpuNeed, GpuNeed
 from dra_gpu_driver.admission.meaning import split
-from dra_gpu_driver.admission.specs import MAX_DEVICES, Container, add_once, capacity_test, selector
+from dra_gpu_driver.admission.specs import (
+    MAX_ALTERNATIVES,
+    MAX_DEVICES,
+    Container,
+    add_once,
+    capacity_test,
+    selector,
+)
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.devices import COMPUTE, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import MAX_WHOLE_NAME_LENGTH, whole_name
 from dra_gpu_driver.model.quantity import MIB
 
-_MAX_ALTERNATIVES = 8
+_MAX_CONTAINERS = 128
 _NUMA_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 
 Need = TypeVar("Need", GpuNeed, CpuNeed)
@@ -31,6 +38,10 @@ def assign_requests(needs: Sequence[tuple[Container, Need]]) -> tuple[dict[str, 
     A claim holds every request for as long as its pod lives. So an ordinary init container borrows the
     smallest one that is large enough and idle while it runs: an app container's, or another init container's.
     """
+    if len(needs) > _MAX_CONTAINERS:
+        raise RefusalError(
+            f"{len(needs)} of its containers have old resources. At most {_MAX_CONTAINERS} may."
+        )
     requests: dict[str, Need] = {}
     chosen: dict[str, str] = {}
     idle_at_first: list[str] = []
@@ -103,10 +114,10 @@ def _bodies(name: str, need: GpuNeed, facts: Facts) -> list[Json]:
             own[SLOTS] = str(size.slots)
         if (body := _body(GPU_CLASS, tests, own)) not in bodies:
             bodies.append(body)
-    if not 0 < len(bodies) <= _MAX_ALTERNATIVES:
+    if not 0 < len(bodies) <= MAX_ALTERNATIVES:
         cause = "nvidia.com/gpumem-percentage" if is_relative else "nvidia.com/gpucores: 100"
         problem = (
-            f"there are more than {_MAX_ALTERNATIVES} sizes. Narrow them with nvidia.com/use-gputype"
+            f"there are more than {MAX_ALTERNATIVES} sizes. Narrow them with nvidia.com/use-gputype"
             if bodies
             else "no matching GPU is known. Wait for its node (`convert` takes --gpu-memory)"
         )
