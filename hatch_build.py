@@ -12,7 +12,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # The compiled parts are mounted into users' containers, whose glibc may be far older than ours.
 OLDEST_GLIBC = "2.17"
-SHIPPED = {"chart": "deploy/chart", "examples": "deviceclasses/examples"}
+SHIPPED = {
+    "chart": "deploy/chart",
+    "examples": "deviceclasses/examples",
+    "migration": "deviceclasses/migration",
+}
 
 
 def generate_protocol(root: Path, out: Path) -> None:

@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("support")
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # the tests' children only exec
 
 from support.plugin import Plugin  # noqa: E402
-from support.space import new_space, plugin_pod, published_gpus  # noqa: E402
+from support.space import WITHOUT_WEBHOOK, new_space, plugin_pod, published_gpus  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,7 +22,7 @@ LAB_GPUS = "a10x2,t4,h100"
 
 def checked_lab(spec):
     """Without the webhook: these labs show what the plugin does by itself."""
-    with temporary_lab(replace(spec, values=[*spec.values, "webhook.enabled=false"])) as cluster:
+    with temporary_lab(replace(spec, values=[*spec.values, WITHOUT_WEBHOOK])) as cluster:
         yield cluster
         assert "panic" not in (cluster.directory.logs / "kube-scheduler.log").read_text()
         assert plugin_pod(cluster)["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -42,6 +42,14 @@ webhook:
   gpushareUnit: GiB
   # More flags for `dra-gpu-driver webhook`.
   extraArgs: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  # The chart makes a certificate. To bring your own, name its Secret, and give its CA as PEM or through
+  # annotations on the webhook configurations, such as cert-manager.io/inject-ca-from.
+  tls:
+    secretName: ""
+    caBundle: ""
+    annotations: {}
   tolerations: []
   nodeSelector:
     kubernetes.io/os: linux

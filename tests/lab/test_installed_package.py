@@ -60,6 +60,7 @@ def test_a_wheel_built_from_the_source_archive_runs_the_demo(source, tmp_path):
         False,
         True,
     ]
+    assert [held["limit_mib"] for held in report.pop("migration")] == [3072, 2048, 7680, 2000, 4000]
     assert {scene: [len(view["gpus"]) for view in views] for scene, views in report.items()} == {
         "share": [1, 1],
         "count": [2],

@@ -12,14 +12,23 @@ from dra_gpu_driver.model.cpus import parse_cpus
 
 from support.examples import REPOSITORY
 from support.manifests import claim, container, pod, request, workload
-from support.space import CPU_CLAIMS_DIR, PLUGIN, new_space, on_node, plugin_page, plugin_pod, signal_on_node
+from support.space import (
+    CPU_CLAIMS_DIR,
+    PLUGIN,
+    WITHOUT_WEBHOOK,
+    new_space,
+    on_node,
+    plugin_page,
+    plugin_pod,
+    signal_on_node,
+)
 
 OUTSIDE_THE_POOLS = Handed("0-3,16-23", None)
 
 
 @pytest.fixture(scope="module")
 def cpu_lab():
-    with temporary_lab(LabSpec("a10x4", cpu_pools=True)) as cluster:
+    with temporary_lab(LabSpec("a10x4", cpu_pools=True, values=[WITHOUT_WEBHOOK])) as cluster:
         yield cluster
 
 

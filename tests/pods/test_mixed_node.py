@@ -10,14 +10,14 @@ from dra_gpu_driver.lab.observe import allocator
 
 from support.examples import run_example
 from support.manifests import DRIVER, attribute, request, workload
-from support.space import new_space, published_gpus
+from support.space import WITHOUT_WEBHOOK, new_space, published_gpus
 
 ADMIN = ("admin", "unlimited", "unlimited")
 
 
 @pytest.fixture(scope="module")
 def mixed_lab():
-    with temporary_lab(LabSpec("a100/3g+1g,h100pciex3,gb10")) as cluster:
+    with temporary_lab(LabSpec("a100/3g+1g,h100pciex3,gb10", values=[WITHOUT_WEBHOOK])) as cluster:
         yield cluster
 
 

@@ -11,6 +11,7 @@ from support.manifests import DRIVER
 
 CLAIMS_DIR = f"/var/lib/kubelet/plugins/{DRIVER}/claims"
 CPU_CLAIMS_DIR = "/var/lib/kubelet/plugins/cpu.dra.internal/claims"
+WITHOUT_WEBHOOK = "webhook.enabled=false"
 PLUGIN = ("--namespace=kube-system", "--selector=app.kubernetes.io/component=plugin")
 
 

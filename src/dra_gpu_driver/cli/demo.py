@@ -15,11 +15,13 @@ def demo(output: str) -> None:
     """Run real pods in a lab of their own, and show what each container saw."""
     from dra_gpu_driver.cli.reports import print_report
     from dra_gpu_driver.lab.demo import GPUS, play, push_the_limit
+    from dra_gpu_driver.lab.demo_migration import run_old_manifests
     from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
 
     with temporary_lab(LabSpec(GPUS)) as cluster:
         if output == "json":
             report = {"limit": list(map(asdict, push_the_limit(cluster)))}
+            report["migration"] = list(map(asdict, run_old_manifests(cluster)))
             report |= {scene.example: list(map(asdict, views)) for scene, views in play(cluster)}
             click.echo(json.dumps(report, indent=2))
             return
@@ -28,6 +30,9 @@ def demo(output: str) -> None:
         title = "A 4Gi share is refused memory past 4Gi, and its neighbour on the GPU runs on"
         click.secho(f"\n{title} (compute.yaml, share.yaml)", bold=True)
         print_report(list(map(asdict, push_the_limit(cluster))), output)
+        title = "Pods written for gpushare, gpu-manager and HAMi run unchanged, each held to its limit"
+        click.secho(f"\n{title} (../migration)", bold=True)
+        print_report(list(map(asdict, run_old_manifests(cluster))), output)
         for scene, views in play(cluster):
             click.secho(f"\n{scene.title} ({scene.example}.yaml)", bold=True)
             rows = [

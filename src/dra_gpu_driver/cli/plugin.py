@@ -3,17 +3,14 @@
 import logging
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
-from dra_gpu_driver.cli.config_file import load_config_file
 from dra_gpu_driver.cli.cpu_pools import CpuPools
+from dra_gpu_driver.cli.daemon_options import daemon_options, start_logging
 from dra_gpu_driver.cli.node_options import node_path_options
 from dra_gpu_driver.cli.options import absolute_path, address, node_name, option
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _xids(text: str) -> frozenset[int]:
@@ -25,7 +22,6 @@ def _xids(text: str) -> frozenset[int]:
 
 @click.command()
 @option("--node-name", required=True, type=node_name, metavar="NAME", help="This node's name.")
-@option("--kubeconfig", type=_FILE, help="Else $KUBECONFIG, the pod's service account, or ~/.kube/config.")
 @node_path_options
 @option("--slots", default=16, type=click.IntRange(1, 1024), help="The most shares that one GPU holds.")
 @option(
@@ -55,20 +51,7 @@ def _xids(text: str) -> frozenset[int]:
     help="The runtime's, for CPU pools.",
 )
 @option("--http-address", type=address, metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
-@option(
-    "--log-level",
-    default="info",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    help="The least severe messages to log.",
-)
-@option(
-    "--config",
-    type=_FILE,
-    is_eager=True,
-    expose_value=False,
-    callback=load_config_file,
-    help="A YAML file with any of these settings, in camelCase.",
-)
+@daemon_options
 def plugin(log_level: str, placeholders: str, **settings: Any) -> None:
     """Run the node daemon: publish the GPUs and CPU pools, and prepare claims."""
     from dra_gpu_driver.hardware.discovery import DriverReplacedError
@@ -76,8 +59,7 @@ def plugin(log_level: str, placeholders: str, **settings: Any) -> None:
     from dra_gpu_driver.node.settings import Settings
     from dra_gpu_driver.publish.features import Placeholders
 
-    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("dra_gpu_driver").setLevel(log_level.upper())
+    start_logging(log_level)
     try:
         Daemon(Settings(placeholders=Placeholders(placeholders), **settings)).run()
     except DriverReplacedError:

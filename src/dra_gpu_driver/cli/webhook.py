@@ -1,17 +1,13 @@
 """`webhook`."""
 
-import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-from dra_gpu_driver.cli.config_file import load_config_file
+from dra_gpu_driver.cli.daemon_options import FILE, daemon_options, start_logging
 from dra_gpu_driver.cli.options import Command, address, option
 from dra_gpu_driver.model.names import is_dns_label
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def gpushare_unit_option() -> Callable[[Command], Command]:
@@ -28,9 +24,8 @@ def _namespace(text: str) -> str:
 
 @click.command()
 @option("--address", default=":8443", type=address, metavar="[HOST]:PORT", help="Where to serve HTTPS.")
-@option("--tls-cert", required=True, type=_FILE, help="The certificate, as PEM. Read again when it changes.")
-@option("--tls-key", required=True, type=_FILE, help="Its key.")
-@option("--kubeconfig", type=_FILE, help="Else $KUBECONFIG, the pod's service account, or ~/.kube/config.")
+@option("--tls-cert", required=True, type=FILE, help="The certificate, as PEM. Read again when it changes.")
+@option("--tls-key", required=True, type=FILE, help="Its key.")
 @option(
     "--namespace",
     default="kube-system",
@@ -45,24 +40,10 @@ def _namespace(text: str) -> str:
     type=click.IntRange(min=3),
     help="The least time from a converted pod's creation until its unused template is deleted.",
 )
-@option(
-    "--log-level",
-    default="info",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    help="The least severe messages to log.",
-)
-@option(
-    "--config",
-    type=_FILE,
-    is_eager=True,
-    expose_value=False,
-    callback=load_config_file,
-    help="A YAML file with any of these settings, in camelCase.",
-)
+@daemon_options
 def webhook(log_level: str, **settings: Any) -> None:
     """Run the admission server: convert old pods, and correct and check claims."""
     from dra_gpu_driver.admission.server import Settings, Webhook
 
-    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("dra_gpu_driver").setLevel(log_level.upper())
+    start_logging(log_level)
     Webhook(Settings(**settings)).run()

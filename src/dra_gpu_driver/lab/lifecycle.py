@@ -38,6 +38,13 @@ from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
 from dra_gpu_driver.lab.tools import KUBERNETES_VERSION, ensure_tools
 from dra_gpu_driver.model.errors import DriverError
 
+# The lab's image of the driver is made of links into /host.
+_WEBHOOK_VALUES = (
+    "webhook.extraVolumes[0].name=host,webhook.extraVolumes[0].hostPath.path=/",
+    "webhook.extraVolumeMounts[0].name=host,webhook.extraVolumeMounts[0].mountPath=/host",
+    "webhook.extraVolumeMounts[0].readOnly=true",
+)
+
 
 @dataclass(frozen=True)
 class LabSpec:
@@ -204,7 +211,8 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         if spec.plugin:
             status.update("Installing the chart")
             sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
-            values = (f"--set={value}" for value in (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, *spec.values))
+            own = (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, *_WEBHOOK_VALUES)
+            values = (f"--set={value}" for value in (*own, *spec.values))
             pools = f"--set-json=cpuPools={json.dumps(CPU_POOLS if spec.cpu_pools else [])}"
             chart = (BUILT / "chart").resolve()
             cluster.run(

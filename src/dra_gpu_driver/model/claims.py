@@ -7,6 +7,7 @@ from typing import Any
 
 from dra_gpu_driver.model.errors import ClaimError, Reason
 from dra_gpu_driver.model.names import is_dns_label, is_dns_subdomain
+from dra_gpu_driver.model.parts import whole_name
 from dra_gpu_driver.model.quantity import parse_quantity
 
 Json = dict[str, Any]
@@ -74,7 +75,7 @@ class Result:
     @property
     def main_request(self) -> str:
         """The name by which containers refer to the request."""
-        return self.request.partition("/")[0]
+        return whole_name(self.request.partition("/")[0])
 
     @property
     def on_shareable_device(self) -> bool:
