@@ -29,6 +29,8 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python benchmarks/health.py
+	$(BIN)/python benchmarks/cpus.py
 	$(BIN)/python benchmarks/limiter.py
 	$(BIN)/python benchmarks/webhook.py
 
