@@ -162,9 +162,7 @@ channel.unary_unary("/runtime.v1.RuntimeService/UpdateContainerResources")(reque
 def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_lab):
     space.create(*workload("owner", cores(2)))
     before = handed(space, "owner")
-    plugin_pid = on_node(cpu_lab, "grep -l 'dra_gpu_driver.plugi[n]' /proc/[0-9]*/cmdline; true").split("/")[
-        2
-    ]
+    plugin_pid = on_node(cpu_lab, "grep -lzx plugin /proc/[0-9]*/cmdline; true").split("/")[2]
 
     on_node(cpu_lab, f"kill -STOP {plugin_pid}")
     try:
