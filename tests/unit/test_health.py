@@ -69,3 +69,7 @@ def test_in_a_cube_mesh_a_group_has_only_cards_that_are_all_linked():
     ]
 
     assert list(nvlink_groups(cards).values()) == ["0"] * 4 + ["4"] * 4
+
+
+def test_without_mig_an_xid_is_the_cards_whatever_instance_it_names():
+    assert Condition(CARD).after_xid(Xid(48, 0, 0)).fault().reason == "xid-48"

@@ -55,6 +55,8 @@ class Condition:
         )
 
     def after_xid(self, xid: Xid) -> Self:
+        if not (self.card and self.card.mig_instances):
+            xid = replace(xid, gpu_instance=None)
         others = (old for old in self.xids if (old.code, old.gpu_instance) != (xid.code, xid.gpu_instance))
         # What the driver last said of recovery was said before this.
         recovery = Recovery.UNKNOWN if self.recovery is Recovery.NONE else self.recovery

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from dra_gpu_driver.hardware.describe import RunningDriver, describe
 from dra_gpu_driver.hardware.discovery import Discovery
-from dra_gpu_driver.hardware.health import HARMLESS_XIDS, Condition
+from dra_gpu_driver.hardware.health import HARMLESS_XIDS, Condition, Xid
 from dra_gpu_driver.hardware.nvml import read_driver, session
 from dra_gpu_driver.hardware.watcher import Watcher
 from dra_gpu_driver.model.errors import DriverError
@@ -136,7 +136,7 @@ class Monitor:
             is_same = len(self._earlier) == driver.card_count
             conditions = self._earlier if is_same else [Condition()] * driver.card_count
             self._watchers = [
-                Watcher(index, condition, self._harmless_xids, self._on_change)
+                Watcher(index, condition, self._on_xid, self._on_change)
                 for index, condition in enumerate(conditions)
             ]
             self._earlier = ()
@@ -165,6 +165,10 @@ class Monitor:
 
     def _should_stay(self) -> bool:
         return not self._in_maintenance and not any(each.condition.awaits_reset for each in self._watchers)
+
+    def _on_xid(self, index: int, xid: Xid) -> None:
+        if xid.code not in self._harmless_xids:
+            self._watchers[index].note_xid(xid)
 
     def _on_change(self) -> None:
         self._news.set()

@@ -1,9 +1,11 @@
 """One card, held open to hear of its faults."""
 
+import ctypes
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import pynvml
 
@@ -32,7 +34,8 @@ class UnreachableCardError(Exception):
 
 
 class OpenCard:
-    def __init__(self, handle: object, events: object | None) -> None:
+    def __init__(self, index: int, handle: Any, events: object | None) -> None:
+        self._index = index
         self._handle = handle
         self._events = events
         self._card = read_card(handle)
@@ -40,7 +43,7 @@ class OpenCard:
 
     def read(self) -> tuple[Card, Recovery]:
         # A query that has to reach the hardware: a card can be lost without an event.
-        optional(pynvml.nvmlDeviceGetPerformanceState, self._handle)
+        optional(pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU)
         if self._card.mig_instances is not None and time.monotonic() - self._read_at >= _MIG_REREAD_SECONDS:
             self._card, self._read_at = read_card(self._handle), time.monotonic()
         fields = optional(
@@ -50,7 +53,8 @@ class OpenCard:
             return self._card, Recovery.UNKNOWN
         return self._card, _RECOVERIES.get(fields[0].value.uiVal, Recovery.NONE)
 
-    def await_xid(self, seconds: float) -> Xid | None:
+    def await_xid(self, seconds: float) -> tuple[int, Xid] | None:
+        """With the index of the card that the event names."""
         if self._events is None:
             time.sleep(seconds)
             return None
@@ -62,7 +66,11 @@ class OpenCard:
                 time.sleep(seconds / 4)
             return None
         instance = None if event.gpuInstanceId == _WHOLE_CARD else event.gpuInstanceId
-        return Xid(event.eventData, instance, time.monotonic())
+        # Its own card may be past answering by now.
+        is_own = ctypes.addressof(event.device.contents) == ctypes.addressof(self._handle.contents)
+        return self._index if is_own else pynvml.nvmlDeviceGetIndex(event.device), Xid(
+            event.eventData, instance, time.monotonic()
+        )
 
 
 @contextmanager
@@ -72,7 +80,7 @@ def opened_card(index: int) -> Iterator[OpenCard]:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         events = pynvml.nvmlEventSetCreate()
-        yield OpenCard(handle, events if _register(handle, events, index) else None)
+        yield OpenCard(index, handle, events if _register(handle, events, index) else None)
     except pynvml.NVMLError as error:
         raise UnreachableCardError(error) from error
     finally:

@@ -3,14 +3,14 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dra_gpu_driver.hardware.health import Condition
+from dra_gpu_driver.hardware.health import Condition, Xid
 from dra_gpu_driver.hardware.nvml import session
 from dra_gpu_driver.hardware.nvml_health import UnreachableCardError, opened_card
 from dra_gpu_driver.model.errors import DriverError
@@ -22,10 +22,14 @@ _POLL_SECONDS = 1
 
 class Watcher:
     def __init__(
-        self, index: int, condition: Condition, harmless_xids: Collection[int], on_change: Callable[[], None]
+        self,
+        index: int,
+        condition: Condition,
+        on_xid: Callable[[int, Xid], None],
+        on_change: Callable[[], None],
     ) -> None:
         self._index = index
-        self._harmless_xids = harmless_xids
+        self._on_xid = on_xid
         self._on_change = on_change
         self._questions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._thread: threading.Thread | None = None
@@ -63,6 +67,9 @@ class Watcher:
     def mark_as_lost(self, cause: str) -> None:
         self._change(lambda old: old.after_error(cause, asks_for_reset=False))
 
+    def note_xid(self, xid: Xid) -> None:
+        self._change(lambda old: old.after_xid(xid))
+
     def forget_xids(self) -> None:
         self._change(lambda old: replace(old, xids=()))
 
@@ -84,9 +91,8 @@ class Watcher:
                 self._answer_questions()
                 if not stay.is_set():
                     return
-                xid = card.await_xid(_POLL_SECONDS)
-                if xid and xid.code not in self._harmless_xids:
-                    self._report(lambda old: old.after_xid(xid))  # noqa: B023
+                if event := card.await_xid(_POLL_SECONDS):
+                    self._on_xid(*event)
 
     def _answer_questions(self) -> None:
         while self._questions:

@@ -85,4 +85,8 @@ nvml_status nvmlDeviceGetFieldValues(struct gpu *gpu, int count, struct nvml_fie
     return NVML_SUCCESS;
 }
 
-NUMBER_QUERY(nvmlDeviceGetPerformanceState, 0)
+nvml_status nvmlDeviceGetTemperature(struct gpu *gpu, unsigned sensor, unsigned *celsius) {
+    REQUIRE_GPU(gpu, sensor == 0 && celsius);
+    *celsius = 40;
+    return NVML_SUCCESS;
+}
