@@ -74,7 +74,9 @@ class Storm:
                 # What is in two looks in a row has run together; one look can straddle an end and a start.
                 earlier, self.containers = self.containers, running_containers()
                 together = {name: self.containers[name] for name in earlier.keys() & self.containers.keys()}
-                assert not (over := self.workload.overcommitted(together)), f"over-committed: {over}"
+                assert not (over := self.workload.overcommitted(together)), (
+                    f"over-committed: {over} by {sorted(together)}"
+                )
 
     def inject(self):
         with self.checking():

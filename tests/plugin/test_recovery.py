@@ -148,20 +148,24 @@ def test_halves_of_claims_are_swept_and_what_is_not_the_plugins_is_not(plugin):
     assert plugin.files() == sorted([*foreign, newer.parent, newer])
 
 
-def test_a_claim_that_is_gone_keeps_its_share_until_its_containers_have_ended(plugin):
+@pytest.mark.parametrize("is_unprepared", [False, True], ids=["never unprepared", "unprepared too early"])
+def test_a_claim_that_is_gone_keeps_its_share_until_its_containers_have_ended(plugin, is_unprepared):
     flags = (f"--host-root={plugin.directory}", "--driver-root=/driver")
     old = prepared(plugin.start(*flags), "old", plugin.share(memory="20Gi"))
-    source = source_of(in_use_ledger(plugin, old))
+    source = source_of(in_use_ledger(plugin, old).with_suffix(""))
     (container := plugin.directory / "proc/77").mkdir(parents=True)
     (container / "mountinfo").write_text(f"1 1 {source.device} {source.path} /etc/x rw - ext4 /dev/x rw\n")
     plugin.space.kubectl("delete", "resourceclaim/old")
+    if is_unprepared:
+        assert (plugin.unprepare(old), plugin.files()) == ({old.uid: ""}, [])
+        plugin.start(*flags)
     new = plugin.claim("new", plugin.share(memory="4Gi"))
 
     assert f"{plugin.node}/old" in plugin.prepare(new)[new.uid].error
 
-    shutil.rmtree(container)  # and the kubelet, having lost its state, never unprepares it
+    shutil.rmtree(container)
     wait_for("room", lambda: plugin.prepare(new)[new.uid].devices, 40)
-    assert not any(old.uid in str(path) for path in plugin.files())
+    assert not any(old.uid in str(path) for path in plugin.claims_dir.parent.rglob("*"))
 
 
 def test_it_starts_and_unprepares_when_no_byte_can_be_written(plugin):

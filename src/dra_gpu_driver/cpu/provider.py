@@ -1,7 +1,7 @@
 """The provider of CPUs: a claim's result becomes cores of its own, or time on shared ones."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from math import ceil
@@ -31,7 +31,7 @@ class CpuProvider:
         self._problem = problem
 
     def plan(self, claim: Claim, booked: Bookings[CpuGrant], directory: Path) -> Plan[CpuGrant]:
-        held = _others(booked, claim.ref)
+        held = _others(booked, grant_ids_of(claim))
         grants = []
         for grant_id, result in zip(grant_ids_of(claim), claim.results, strict=True):
             part = self._part(result)
@@ -59,7 +59,7 @@ class CpuProvider:
 
     def refuse_if_held(self, plan: Plan[CpuGrant], booked: Bookings[CpuGrant]) -> None:
         """By CPU and not by device, since the pools may have been redrawn under live claims."""
-        held = _others(booked, plan.claim)
+        held = _others(booked, plan.grant_ids)
         for grant in plan.grants:
             rivals = [(claim, other) for claim, other in held if other.cpu_set & grant.cpu_set]
             sharers = [grant, *(other for _, other in rivals)]
@@ -90,8 +90,8 @@ class CpuProvider:
         return self._parts[result.device]
 
 
-def _others(booked: Bookings[CpuGrant], own: ClaimRef) -> list[Holding]:
-    return [(plan.claim, grant) for plan in booked.plans() if plan.claim != own for grant in plan.grants]
+def _others(booked: Bookings[CpuGrant], own_ids: Collection[str]) -> list[Holding]:
+    return [(claim, grant) for claim, grant in booked.everywhere() if grant.id not in own_ids]
 
 
 def _amount(result: Result, part: PoolPart) -> Fraction:

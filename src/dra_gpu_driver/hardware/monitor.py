@@ -166,9 +166,10 @@ class Monitor:
     def _should_stay(self) -> bool:
         return not self._in_maintenance and not any(each.condition.awaits_reset for each in self._watchers)
 
-    def _on_xid(self, index: int, xid: Xid) -> None:
-        if xid.code not in self._harmless_xids:
-            self._watchers[index].note_xid(xid)
+    def _on_xid(self, address: int | None, xid: Xid) -> None:
+        for watcher in self._watchers:
+            if watcher.address == address and xid.code not in self._harmless_xids:
+                watcher.note_xid(xid)
 
     def _on_change(self) -> None:
         self._news.set()

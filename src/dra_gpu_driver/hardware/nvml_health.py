@@ -34,8 +34,8 @@ class UnreachableCardError(Exception):
 
 
 class OpenCard:
-    def __init__(self, index: int, handle: Any, events: object | None) -> None:
-        self._index = index
+    def __init__(self, handle: object, events: object | None) -> None:
+        self.address = _address(handle)
         self._handle = handle
         self._events = events
         self._card = read_card(handle)
@@ -53,8 +53,8 @@ class OpenCard:
             return self._card, Recovery.UNKNOWN
         return self._card, _RECOVERIES.get(fields[0].value.uiVal, Recovery.NONE)
 
-    def await_xid(self, seconds: float) -> tuple[int, Xid] | None:
-        """With the index of the card that the event names."""
+    def await_xid(self, seconds: float) -> tuple[int | None, Xid] | None:
+        """With the `address` of the card that the event names."""
         if self._events is None:
             time.sleep(seconds)
             return None
@@ -66,11 +66,7 @@ class OpenCard:
                 time.sleep(seconds / 4)
             return None
         instance = None if event.gpuInstanceId == _WHOLE_CARD else event.gpuInstanceId
-        # Its own card may be past answering by now.
-        is_own = ctypes.addressof(event.device.contents) == ctypes.addressof(self._handle.contents)
-        return self._index if is_own else pynvml.nvmlDeviceGetIndex(event.device), Xid(
-            event.eventData, instance, time.monotonic()
-        )
+        return _address(event.device), Xid(event.eventData, instance, time.monotonic())
 
 
 @contextmanager
@@ -80,7 +76,7 @@ def opened_card(index: int) -> Iterator[OpenCard]:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         events = pynvml.nvmlEventSetCreate()
-        yield OpenCard(index, handle, events if _register(handle, events, index) else None)
+        yield OpenCard(handle, events if _register(handle, events, index) else None)
     except pynvml.NVMLError as error:
         raise UnreachableCardError(error) from error
     finally:
@@ -96,3 +92,8 @@ def _register(handle: object, events: object, index: int) -> bool:
         log.info("GPU %d sends no XID events (%s), so it is only polled", index, error)
         return False
     return True
+
+
+def _address(handle: Any) -> int | None:
+    """Identifies a card with no call on it, which may be past answering."""
+    return ctypes.cast(handle, ctypes.c_void_p).value

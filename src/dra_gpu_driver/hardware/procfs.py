@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Source(NamedTuple):
 
 def source_of(path: Path) -> Source:
     path = path.resolve()
-    mounts = _mounts(Path("/proc/self/mountinfo").read_bytes())
+    mounts = _mounts(Path("/proc/self/mountinfo").read_bytes().split(b"\n"))
     above = [(point, source) for point, source in mounts if path.is_relative_to(point)]
     point, source = max(reversed(above), key=lambda mount: len(mount[0].parts))
     return Source(source.device, source.path / path.relative_to(point))
@@ -32,11 +32,20 @@ class Process:
 
     def mounted_from(self, directory: Source) -> set[PurePosixPath]:
         """What it has mounted from below `directory`. Only the runtime could have given it that."""
+        # A node has thousands of mounts, and only a few lines are worth parsing.
+        name = os.fsencode(directory.path.name)
+        lines = (line for line in self._read("mountinfo").split(b"\n") if name in line)
         return {
             source.path.relative_to(directory.path)
-            for _, source in _mounts(self._read("mountinfo"), directory.device)
+            for _, source in _mounts(lines, directory.device)
             if source.path.is_relative_to(directory.path)
         }
+
+    def mount_namespace(self) -> str | None:
+        try:
+            return os.readlink("ns/mnt", dir_fd=self._directory_fd)
+        except OSError:  # unlike the mounts themselves, it is only for the process's owner
+            return None
 
     def cgroup(self) -> PurePosixPath | None:
         """Its cgroup v2, from the hierarchy's root. None if it has none of its own that we can see."""
@@ -66,15 +75,17 @@ def opened(procfs_root: Path, pid: int) -> Iterator[Process]:
 
 def mounted_anywhere(procfs_root: Path, directory: Path) -> set[PurePosixPath]:
     """What any process has mounted from below `directory`."""
-    source, found = source_of(directory), set()
+    source, found, namespaces = source_of(directory), set(), set()
     for entry in procfs_root.glob("[0-9]*"):
         with suppress(OSError), opened(procfs_root, int(entry.name)) as process:
-            found |= process.mounted_from(source)
+            if (namespace := process.mount_namespace()) not in namespaces:
+                found |= process.mounted_from(source)
+                namespaces.add(namespace or entry)
     return found
 
 
-def _mounts(table: bytes, only_device: str | None = None) -> Iterator[tuple[PurePosixPath, Source]]:
-    for line in table.split(b"\n")[:-1]:
+def _mounts(lines: Iterable[bytes], only_device: str | None = None) -> Iterator[tuple[PurePosixPath, Source]]:
+    for line in filter(None, lines):
         _, _, device, root, point, _ = line.split(b" ", 5)
         if only_device in (None, device.decode()):
             # A file that was replaced since it was mounted is still the same grant.

@@ -25,7 +25,7 @@ class Watcher:
         self,
         index: int,
         condition: Condition,
-        on_xid: Callable[[int, Xid], None],
+        on_xid: Callable[[int | None, Xid], None],
         on_change: Callable[[], None],
     ) -> None:
         self._index = index
@@ -38,6 +38,7 @@ class Watcher:
         self.has_reported = False
         self.heard_at = time.monotonic()
         self.opened_at = 0.0
+        self.address: int | None = None
 
     @property
     def is_running(self) -> bool:
@@ -84,7 +85,7 @@ class Watcher:
 
     def _watch(self, stay: threading.Event) -> None:
         with opened_card(self._index) as card:
-            self.opened_at = time.monotonic()
+            self.address, self.opened_at = card.address, time.monotonic()
             while True:
                 reading = card.read()
                 self._report(lambda old: old.after_answer(*reading, time.monotonic()))  # noqa: B023

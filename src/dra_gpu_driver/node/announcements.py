@@ -61,7 +61,7 @@ class Announcer:
                 tenants = {
                     claim
                     for claim, grant in self._booked.on(gpu.device_name)
-                    if grant.access is not Access.ADMIN
+                    if grant.access is not Access.ADMIN and self._booked.get(claim.uid)
                 }
                 for claim in tenants:
                     self._warn_on_claim(claim, "GPUUnhealthy", message)

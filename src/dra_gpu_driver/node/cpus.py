@@ -103,7 +103,7 @@ class CpuDriver(Collector):
         self._review()
 
     def _machine(self) -> Machine:
-        held = (grant.cpu_set for plan in self.driver.store.bookings.plans() for grant in plan.grants)
+        held = (grant.cpu_set for _, grant in self.driver.store.bookings.everywhere())
         return Machine(read_online(self._around.settings.sysfs_root), self._pooled.union(*held))
 
     def _offer(self, layout: Layout) -> list[Device] | None:

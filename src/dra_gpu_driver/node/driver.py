@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic
 
@@ -66,7 +66,9 @@ class NodeDriver(Generic[G]):
         self._keeping = threading.Lock()
         self._sockets = settings.sockets(name, around.lead.socket_suffix)
         self.reader = ClaimReader(around.claims_api, name)
-        self.store = ClaimStore(name, settings.plugin_dir(name), settings.cdi_dir, decode_grant)
+        self.store = ClaimStore(
+            name, settings.plugin_dir(name), settings.cdi_dir, settings.host_root / "proc", decode_grant
+        )
         self.health = HealthService(settings.node_name)
         self.publisher = Publisher(
             around.background_api,
@@ -77,16 +79,12 @@ class NodeDriver(Generic[G]):
             metrics.count_slice_write,
         )
         self._registration = Registration(name, self._sockets.dra)
-        self._sweeper = sweeper = Sweeper(
-            self.reader, self.store, self._await_provider, settings.host_root / "proc", metrics.count_repair
-        )
+        self._sweeper = sweeper = Sweeper(self.reader, self.store, self._await_provider, metrics.count_repair)
         self._keeper = Keeper(self.store, lambda uid: sweeper.doubt([uid]), metrics.count_repair)
         preparer = Preparer(self.reader, self.store, self._await_provider, settings.node_name, sweeper.doubt)
         self._service = DraService(preparer, name, settings.node_name, metrics.observe_claim)
         self._is_serving = False
-        with suppress(OSError):  # on a full disk
-            self.store.claims_dir.mkdir(parents=True, exist_ok=True)
-        self.store.reread()
+        self.store.open()
 
     def use(self, provider: Provider[G]) -> None:
         self._provider = provider

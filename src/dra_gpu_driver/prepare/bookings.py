@@ -1,7 +1,8 @@
-"""The prepared claims in memory, so that a prepare need not read any other claim's files."""
+"""What is in use on the node, in memory, so that a prepare need not read any other claim's files."""
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Generic
 
 from dra_gpu_driver.model.claims import ClaimRef
@@ -9,12 +10,15 @@ from dra_gpu_driver.model.grants import G, Plan
 
 
 class Bookings(Generic[G]):
+    """A grant stays booked after its claim is unprepared, until it is known that no container has it."""
+
     def __init__(self) -> None:
         self.mutex = threading.RLock()
         self._plans: dict[str, Plan[G]] = {}
         self._by_device: dict[str, dict[str, tuple[ClaimRef, G]]] = defaultdict(dict)
 
     def plans(self) -> list[Plan[G]]:
+        """Of the prepared claims."""
         return list(self._plans.values())
 
     def get(self, uid: str) -> Plan[G] | None:
@@ -24,17 +28,26 @@ class Bookings(Generic[G]):
         with self.mutex:
             return list(self._by_device.get(device, {}).values())
 
+    def everywhere(self) -> list[tuple[ClaimRef, G]]:
+        with self.mutex:
+            return [holding for holdings in self._by_device.values() for holding in holdings.values()]
+
     def put(self, plan: Plan[G]) -> None:
         with self.mutex:
-            old, self._plans[plan.claim.uid] = self.get(plan.claim.uid), plan
-            self._unindex(old)
-            for grant in plan.grants:
-                self._by_device[grant.device][grant.id] = plan.claim, grant
+            self._plans[plan.claim.uid] = plan
+            self._book(plan)
 
-    def drop(self, uid: str) -> None:
+    def release(self, uid: str) -> None:
         with self.mutex:
-            self._unindex(self._plans.pop(uid, None))
+            self._plans.pop(uid, None)
 
-    def _unindex(self, plan: Plan[G] | None) -> None:
-        for grant in plan.grants if plan else ():
-            self._by_device[grant.device].pop(grant.id, None)
+    def reset(self, prepared: Iterable[Plan[G]], released: Iterable[Plan[G]]) -> None:
+        with self.mutex:
+            self._plans = {plan.claim.uid: plan for plan in prepared}
+            self._by_device.clear()
+            for plan in (*released, *self._plans.values()):
+                self._book(plan)
+
+    def _book(self, plan: Plan[G]) -> None:
+        for grant in plan.grants:
+            self._by_device[grant.device][grant.id] = plan.claim, grant

@@ -44,9 +44,11 @@ class GpuProvider:
         refuse_partial_all(claim, healthy, self._slots, self._class_selectors)
 
     def refuse_if_held(self, plan: Plan[Grant], booked: Bookings[Grant]) -> None:
+        own_ids = set(plan.grant_ids)
         for device in {grant.device for grant in plan.grants} & self._gpus.keys():
             own = (grant for grant in plan.grants if grant.device == device)
-            refuse_overcommit(own, booked.on(device), self._gpus[device])
+            others = (holding for holding in booked.on(device) if holding[1].id not in own_ids)
+            refuse_overcommit(own, others, self._gpus[device])
 
     def render(self, plan: Plan[Grant], directory: Path) -> Rendered:
         self._require_driver()

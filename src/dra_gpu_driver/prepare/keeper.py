@@ -29,6 +29,8 @@ class Keeper(Generic[G]):
         """Reads only the files of claims that look different, unless the provider is a new one."""
         if provider is not self._provider:
             self._provider, self._whole = provider, {}
+        if self._store.has_released():
+            self._store.forget_ended()
         uids = self._store.uids_with_files() | {plan.claim.uid for plan in self._store.bookings.plans()}
         self._whole = {uid: self._whole[uid] for uid in uids & self._whole.keys()}
         complaints = {}
@@ -47,7 +49,7 @@ class Keeper(Generic[G]):
     def _restore(self, uid: str, provider: Provider[G]) -> None:
         store = self._store
         if not store.has_files(uid):
-            store.bookings.drop(uid)
+            store.reread()  # another plugin has unprepared it
             return
         plan = store.load(uid)
         if plan is None:

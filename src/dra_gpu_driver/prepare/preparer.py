@@ -55,7 +55,6 @@ class Preparer(Generic[G]):
                     store.restore(plan, provider.render(plan, directory))
                     return plan
                 store.remove(ref.uid)  # of an earlier allocation, whose unprepare never came
-            store.bookings.drop(ref.uid)
             return self._create(claim, provider)
 
     def unprepare(self, uid: str) -> None:
@@ -74,16 +73,15 @@ class Preparer(Generic[G]):
                 if not checked:
                     provider.refuse_at_first_prepare(claim)
                     checked = True
-                store.create(
-                    plan, provider.render(plan, directory), partial(provider.refuse_if_held, plan, booked)
-                )
+                refuse_if_held = partial(provider.refuse_if_held, plan, booked)
+                store.create(plan, provider.render(plan, directory), refuse_if_held)
             except StillHeldError as error:
-                store.reread()  # the holder may have been unprepared by another plugin
                 waited = time.monotonic() - started
-                self._on_blocked([holder.uid for holder in error.holders])
+                self._on_blocked([holder.uid for holder in error.holders if booked.get(holder.uid)])
                 if waited > _PATIENCE_SECONDS:
                     raise
                 time.sleep(min(waited, 1) * random.random())
+                store.forget_ended()
             else:
                 log.info("prepared %s (%s)", claim.ref, claim.ref.uid)
                 return plan

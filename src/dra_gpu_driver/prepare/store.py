@@ -1,11 +1,13 @@
 """A prepared claim's files. Each claim has its own, so no claim's cost or damage reaches another."""
 
 import logging
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic
 
+from dra_gpu_driver.hardware.procfs import mounted_anywhere
 from dra_gpu_driver.model.claims import ClaimRef, Json
 from dra_gpu_driver.model.errors import ClaimError
 from dra_gpu_driver.model.grants import G, Plan, claim_named_in
@@ -30,14 +32,27 @@ class ClaimStore(Generic[G]):
     """
 
     def __init__(
-        self, driver: str, plugin_dir: Path, cdi_dir: Path, decode_grant: Callable[[Json], G]
+        self,
+        driver: str,
+        plugin_dir: Path,
+        cdi_dir: Path,
+        procfs_root: Path,
+        decode_grant: Callable[[Json], G],
     ) -> None:
         self.driver = driver
         self.claims_dir = plugin_dir / "claims"
         self.locks = Locks(plugin_dir / "claims.lock")
         self.bookings: Bookings[G] = Bookings()
+        self._released_dir = plugin_dir / "released"
         self._cdi_dir = cdi_dir
+        self._procfs_root = procfs_root
         self._decode_grant = decode_grant
+
+    def open(self) -> None:
+        for directory in (self.claims_dir, self._released_dir):
+            with suppress(OSError):  # on a full disk
+                directory.mkdir(parents=True, exist_ok=True)
+        self.reread()
 
     def directory(self, uid: str) -> Path:
         return self.claims_dir / uid
@@ -60,12 +75,28 @@ class ClaimStore(Generic[G]):
     def reread(self) -> None:
         """Learn what another plugin has prepared and unprepared. A damaged record keeps its booking."""
         with self.bookings.mutex:
-            uids = self.uids_with_files()
-            for uid in {plan.claim.uid for plan in self.bookings.plans()} - uids:
-                self.bookings.drop(uid)
-            for uid in uids:
-                with suppress(OSError, DamagedRecordError, ClaimError):
-                    self.bookings.put(self._read(uid))
+            prepared: list[Plan[G]] = []
+            for uid in self.uids_with_files():
+                with suppress(ClaimError):
+                    prepared += filter(None, [self.peek(uid)])
+            # After the others, since that is the way in which a record moves.
+            self.bookings.reset(prepared, filter(None, self._released().values()))
+
+    def grants_in_use(self) -> set[tuple[str, ...]]:
+        """The claim's UID and the file's name, for all that any container has mounted."""
+        return {path.parts for path in mounted_anywhere(self._procfs_root, self.claims_dir)}
+
+    def forget_ended(self) -> None:
+        """Free what was unprepared, where its containers have ended."""
+        if released := self._released():
+            in_use = self.grants_in_use()
+            for path, plan in released.items():
+                if not (plan and any((plan.claim.uid, grant_id) in in_use for grant_id in plan.grant_ids)):
+                    path.unlink(missing_ok=True)
+        self.reread()
+
+    def has_released(self) -> bool:
+        return bool(names_in(self._released_dir))
 
     def load(self, uid: str) -> Plan[G] | None:
         try:
@@ -120,13 +151,30 @@ class ClaimStore(Generic[G]):
                 path.unlink()
 
     def remove(self, uid: str) -> None:
+        """The kubelet can unprepare a force-deleted pod's claim while its containers still run.
+
+        So the record is not deleted but moved, and counts until `forget_ended`.
+        """
         self.remove_spec(uid)
         directory = self.directory(uid)
-        for name in sorted(names_in(directory), key=RECORD.__eq__):
+        names = names_in(directory)
+        for name in names - {RECORD}:
             (directory / name).unlink()
+        if RECORD in names:
+            try:
+                (directory / RECORD).rename(self._released_dir / f"{uid}-{secrets.token_hex(4)}.json")
+            except OSError:  # on a full disk, which this must make room on
+                (directory / RECORD).unlink()
         with suppress(FileNotFoundError):
             directory.rmdir()
-        self.bookings.drop(uid)
+        self.bookings.release(uid)
+
+    def _released(self) -> dict[Path, Plan[G] | None]:
+        plans = dict.fromkeys(self._released_dir / name for name in names_in(self._released_dir))
+        for path in plans:
+            with suppress(OSError, DamagedRecordError, ClaimError):
+                plans[path] = decode_record(path.read_bytes(), self._decode_grant)
+        return plans
 
     def _read(self, uid: str) -> Plan[G]:
         plan = decode_record((self.directory(uid) / RECORD).read_bytes(), self._decode_grant)

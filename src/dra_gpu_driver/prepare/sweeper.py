@@ -4,10 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Generic, NoReturn
 
-from dra_gpu_driver.hardware.procfs import mounted_anywhere
 from dra_gpu_driver.kube.api import ApiError
 from dra_gpu_driver.kube.claims import ClaimReader
 from dra_gpu_driver.model.claims import Claim
@@ -30,13 +28,11 @@ class Sweeper(Generic[G]):
         reader: ClaimReader,
         store: ClaimStore[G],
         provider: Callable[[], Provider[G]],
-        procfs_root: Path,
         on_repair: Callable[[str], None],
     ) -> None:
         self._reader = reader
         self._store = store
         self._provider = provider
-        self._procfs_root = procfs_root
         self._on_repair = on_repair
         self._doubted: set[str] = set()
         self._wake = threading.Event()
@@ -87,9 +83,7 @@ class Sweeper(Generic[G]):
                     log.info("rebuilt the record of %s (%s)", plan.claim, uid)
                     self._on_repair("rebuilt")
                 return True
-            if any(
-                path.parts[:1] == (uid,) for path in mounted_anywhere(self._procfs_root, store.claims_dir)
-            ):
+            if any(parts[:1] == (uid,) for parts in store.grants_in_use()):
                 return False
             store.remove(uid)
         log.info("removed what was left of claim %s", uid)
