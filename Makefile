@@ -4,7 +4,7 @@ C_FILES := $(wildcard src/dra_gpu_driver/limiter/c/*.[ch] src/dra_gpu_driver/lab
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py \
 	$(wildcard proto/*/*.proto) src/dra_gpu_driver/limiter/c/flags $(C_FILES)
 
-.PHONY: demo test test-gpu lint bench install constraints
+.PHONY: demo test test-gpu chaos lint bench install constraints
 
 demo: install
 	$(BIN)/dra-gpu-driver demo
@@ -16,6 +16,10 @@ test: lint
 test-gpu:
 	$(PYTHON) -m pytest gpu_tests
 
+# CHAOS="--claims 500 --faults 50 --seed 2" gives another run.
+chaos: install
+	PYTHONPATH=tests $(BIN)/python -m chaos $(CHAOS)
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -25,8 +29,11 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python benchmarks/health.py
+	$(BIN)/python benchmarks/cpus.py
 	$(BIN)/python benchmarks/limiter.py
 	$(BIN)/python benchmarks/views.py
+	$(BIN)/python benchmarks/webhook.py
 
 install: .venv/installed
 

@@ -6,9 +6,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Where the NVIDIA driver is installed on the nodes: / for host packages, /run/nvidia/driver for the
-# GPU Operator, /home/kubernetes/bin/nvidia on GKE.
-driverRoot: /
+# Where the NVIDIA driver is installed on the nodes. Empty for the first that has one of: / (host packages and
+# Talos), /run/nvidia/driver (the GPU Operator), /home/kubernetes/bin/nvidia (GKE).
+driverRoot: ""
 kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
 
@@ -18,6 +18,11 @@ slots: 16
 placeholders: auto
 # kill or report: what happens to a process that gets past its limit and keeps other shares' memory.
 overLimit: kill
+# More XIDs that leave a GPU healthy.
+ignoreXids: []
+# CPUs that only claims get, such as {name: dataplane, mode: exclusive, cpus: "4-11"} or
+# {name: batch, mode: shared, count: 2}. They need NRI in the runtime.
+cpuPools: []
 logLevel: info
 # For /metrics, /healthz and /readyz.
 httpPort: 8080
@@ -29,6 +34,32 @@ deviceClass:
   # Pods that ask for this resource get whole GPUs, where the gate DRAExtendedResource is on. Empty for none.
   extendedResourceName: nvidia.com/gpu
 
+# Converts other systems' pods, and checks claims, templates and classes as they are applied.
+webhook:
+  enabled: true
+  replicas: 2
+  # GiB or MiB: the unit of aliyun.com/gpu-mem, as gpushare's --memory-unit was set.
+  gpushareUnit: GiB
+  # More flags for `dra-gpu-driver webhook`.
+  extraArgs: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  # The chart makes a certificate. To bring your own, name its Secret, and give its CA as PEM or through
+  # annotations on the webhook configurations, such as cert-manager.io/inject-ca-from.
+  tls:
+    secretName: ""
+    caBundle: ""
+    annotations: {}
+  tolerations: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+
+# How many nodes are upgraded at a time: a number, or a percentage for large clusters.
+maxSurge: 1
 priorityClassName: system-node-critical
 # Everywhere by default: pods cannot end on a node that the plugin was evicted from, and on a node without
 # GPUs it is idle.

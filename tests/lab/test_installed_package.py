@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from dra_gpu_driver.model.cpus import parse_cpus
+
 from support.examples import REPOSITORY
 
 UV = Path(sys.executable).with_name("uv")
@@ -63,6 +65,11 @@ def test_a_wheel_built_from_the_source_archive_runs_the_demo(source, tmp_path):
     assert report.pop("status")["total"]["free"]["memory_bytes"] == 0
     (node,) = report.pop("why")["nodes"]
     assert [(each["cause"], each["holders"][0]["pods"]) for each in node["findings"]] == [("memory", ["all"])]
+    assert [len(parse_cpus(pod["cpuset"])) for pod in report.pop("cpu/exclusive")] == [3, 5]
+    assert [
+        (pod["numa_node_of_cpus"], pod["numa_node_of_gpu"]) for pod in report.pop("cpu/beside-the-gpu")
+    ] == [(1, 1)]
+    assert [held["limit_mib"] for held in report.pop("migration")] == [3072, 2048, 7680, 2000, 4000]
     assert {scene: [len(view["gpus"]) for view in views] for scene, views in report.items()} == {
         "share": [1, 1],
         "count": [2],

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from dra_gpu_driver.kube.api import Api
 from dra_gpu_driver.kube.live_use import Fetch, plugin_pods, read_use
-from dra_gpu_driver.kube.mirror import Mirror
+from dra_gpu_driver.kube.snapshot_mirror import Mirror
 from dra_gpu_driver.kube.sources import discover
 from dra_gpu_driver.model.cluster.snapshot import NodeUse
 from dra_gpu_driver.model.errors import DriverError

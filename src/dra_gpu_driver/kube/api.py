@@ -2,9 +2,9 @@
 
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
@@ -43,16 +43,19 @@ _READ_RETRIES = urllib3.Retry(
 
 
 class ApiError(DriverError):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, *, names_object: bool = False) -> None:
         super().__init__(message)
         self.status = status
+        self.names_object = names_object
+        """If not, a 404 is about the path, as from a proxy or a server that is still starting."""
 
 
 class Api:
     """Safe to share between threads. Paths are sent as they are: callers must check the names in them."""
 
     def __init__(self, kubeconfig: Path | None, context: str | None = None, as_user: str = "") -> None:
-        self._configuration = _load_configuration(kubeconfig, context)
+        self._load = partial(_load_configuration, kubeconfig, context)
+        self._configuration = self._credentials = self._load()
         self._configuration.connection_pool_maxsize = _CONNECTIONS
         self._configuration.keep_alive = True
         self._pool = ApiClient(self._configuration).rest_client.pool_manager
@@ -84,10 +87,11 @@ class Api:
             return self._send("GET", path, None, None, seconds, retry=False).data.decode(errors="replace")
 
     def find(self, path: str) -> Json | None:
+        """None only if the API server itself says that there is no such object."""
         try:
             return self.get(path)
         except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.status == HTTPStatus.NOT_FOUND and error.names_object:
                 return None
             raise
 
@@ -122,19 +126,6 @@ class Api:
                 response.close()
                 response.release_conn()
 
-    def stays_unchanged(self, path: str, query: Mapping[str, str], since: str, seconds: int) -> bool:
-        """Watch a list from resource version `since`. False as soon as it changes or the watch breaks off."""
-        watch = {**query, "watch": "true", "resourceVersion": since, "timeoutSeconds": str(seconds)}
-        started = time.monotonic()
-        with self._translating_errors():
-            response = self._send("GET", path, watch, None, read_seconds=seconds + _TIMEOUT_SECONDS)
-            try:
-                event = response.read(1)
-            finally:
-                response.close()
-                response.release_conn()
-        return not event and time.monotonic() - started >= seconds
-
     def _call(
         self, method: str, path: str, query: Mapping[str, str] | None = None, body: Json | None = None
     ) -> Json:
@@ -152,33 +143,67 @@ class Api:
         *,
         retry: bool = True,
     ) -> urllib3.BaseHTTPResponse:
-        # Asked for each time, since that is what refreshes a rotated token.
-        credentials = self._configuration.auth_settings().get("BearerToken")
-        response = self._pool.urlopen(
+        exchange = partial(self._exchange, method, path, query, body, read_seconds, retry)
+        response = exchange()
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            # The package reads a rotated token only once a minute, and a kubeconfig's never.
+            response.drain_conn()
+            with suppress(DriverError):
+                self._credentials = self._load()
+            response = exchange()
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise _failure(f"{method} {path}", response)
+        return response
+
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None,
+        body: Json | None,
+        read_seconds: int,
+        retry: bool,
+    ) -> urllib3.BaseHTTPResponse:
+        # Asked for each time, since that is what refreshes an expiring token.
+        token = self._credentials.auth_settings().get("BearerToken")
+        return self._pool.urlopen(
             method,
             self._configuration.host + path + (f"?{urlencode(query)}" if query else ""),
-            headers=self._headers | ({"Authorization": credentials["value"]} if credentials else {}),
+            headers=self._headers | ({"Authorization": token["value"]} if token else {}),
             body=body and json.dumps(body),
             retries=_READ_RETRIES if retry and method == "GET" else False,
             timeout=urllib3.Timeout(connect=_TIMEOUT_SECONDS / 2, read=read_seconds),
             pool_timeout=_TIMEOUT_SECONDS,
             preload_content=False,
         )
-        if response.status >= HTTPStatus.BAD_REQUEST:
-            # The body must be read in any case: only that returns the connection to the pool.
-            text = response.data[:200].decode(errors="replace").strip()
-            is_status = response.headers.get("Content-Type") == "application/json"
-            detail = response.json().get("message") if is_status else text
-            raise ApiError(f"{method} {path} failed with {response.status}: {detail}", response.status)
-        return response
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except (urllib3.exceptions.HTTPError, json.JSONDecodeError) as error:
+        except (urllib3.exceptions.HTTPError, json.JSONDecodeError, UnicodeDecodeError) as error:
             cause = getattr(error, "reason", error)
             raise ApiError(f"no answer from the API server at {self._configuration.host}: {cause}") from error
+
+
+@contextmanager
+def expecting_objects() -> Iterator[None]:
+    """Around the reading of replies: a proxy can answer with any JSON, and that is an outage like another."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise ApiError(f"the API server's answer is not the expected object: {error!r}") from error
+
+
+def _failure(call: str, response: urllib3.BaseHTTPResponse) -> ApiError:
+    # The body must be read in any case: only that returns the connection to the pool.
+    detail, names_object = response.data[:200].decode(errors="replace").strip(), False
+    with suppress(ValueError, KeyError, TypeError):
+        status = response.json()
+        detail, names_object = status["message"], "name" in status.get("details", ())
+    return ApiError(
+        f"{call} failed with {response.status}: {detail}", response.status, names_object=names_object
+    )
 
 
 def runs_in_pod(kubeconfig: Path | None) -> bool:

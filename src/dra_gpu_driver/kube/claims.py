@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from dra_gpu_driver.kube.api import RESOURCE_API, Api
+from dra_gpu_driver.kube.api import RESOURCE_API, Api, expecting_objects
 from dra_gpu_driver.model.claims import Claim, ClaimRef, parse_claim, parse_selectors
 from dra_gpu_driver.model.errors import ClaimError, Reason
 
@@ -17,7 +17,8 @@ class ClaimReader:
         found = self._api.find(f"{RESOURCE_API}/namespaces/{ref.namespace}/resourceclaims/{ref.name}")
         if found is None:
             raise ClaimError(Reason.CLAIM_GONE, "the claim no longer exists. Create it and the pod again.")
-        claim = parse_claim(found, self._driver)
+        with expecting_objects():
+            claim = parse_claim(found, self._driver)
         if claim.ref.uid != ref.uid:
             raise ClaimError(
                 Reason.CLAIM_GONE,

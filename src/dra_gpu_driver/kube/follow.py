@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from dra_gpu_driver.kube.api import Api, ApiError
+from dra_gpu_driver.kube.api import Api, ApiError, expecting_objects
 from dra_gpu_driver.model.claims import Json
 
 # Spread, so that the watches of many nodes do not all end together.
@@ -56,21 +56,28 @@ def follow(
     backoff = Backoff()
     while True:
         try:
-            items: list[Item] = []
-            for page in api.pages(path, query):
-                version = page["metadata"]["resourceVersion"]
-                items += map(parse, page.pop("items"))
-            yield Listed(items)
-            del items
-            while True:
-                started = time.monotonic()
-                for event in api.watch(path, query, version, random.randint(*_WATCH_SECONDS)):
-                    version = event["object"]["metadata"]["resourceVersion"]
-                    if event["type"] != "BOOKMARK":
-                        yield Changed(parse(event["object"]), event["type"] == "DELETED")
-                backoff.reset()
-                time.sleep(max(0.0, started + _MIN_PAUSE_SECONDS - time.monotonic()))
+            with expecting_objects():
+                yield from _list_and_watch(api, path, query, parse, backoff)
         except ApiError as error:
             if error.status != HTTPStatus.GONE:
                 yield error
             time.sleep(backoff.next_seconds())
+
+
+def _list_and_watch(
+    api: Api, path: str, query: Mapping[str, str], parse: Callable[[Json], Item], backoff: Backoff
+) -> Iterator[Listed[Item] | Changed[Item]]:
+    items: list[Item] = []
+    for page in api.pages(path, query):
+        version = page["metadata"]["resourceVersion"]
+        items += map(parse, page.pop("items"))
+    yield Listed(items)
+    del items
+    while True:
+        started = time.monotonic()
+        for event in api.watch(path, query, version, random.randint(*_WATCH_SECONDS)):
+            version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                yield Changed(parse(event["object"]), event["type"] == "DELETED")
+        backoff.reset()
+        time.sleep(max(0.0, started + _MIN_PAUSE_SECONDS - time.monotonic()))

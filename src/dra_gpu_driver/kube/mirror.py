@@ -1,77 +1,90 @@
-"""Keeps a snapshot's lists equal to the API server's."""
+"""A local copy of a list, kept current by a watch."""
 
 import logging
 import threading
-import time
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
 
 from dra_gpu_driver.kube.api import Api, ApiError
-from dra_gpu_driver.kube.follow import Backoff, Changed, Listed, follow
-from dra_gpu_driver.kube.sources import Served, Source
-from dra_gpu_driver.model.cluster.snapshot import Name, Snapshot
+from dra_gpu_driver.kube.follow import Listed, follow
+from dra_gpu_driver.model.claims import Json
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-class Mirror:
-    """`api` must be its own: each list holds one connection. `on_change` is called from many threads."""
 
-    def __init__(self, api: Api, served: Served, on_change: Callable[[], None]) -> None:
-        self._api = api
-        self._served = served
-        self._on_change = on_change
-        self._lock = threading.Lock()
-        self._lists: dict[str, dict[Name, object]] = {}
-        self._faults: dict[str, str] = {}
+class Mirror(Generic[T]):
+    """Safe to share between threads. Whenever the copy is stale, the API server is asked instead.
 
-    def start(self) -> None:
-        for source in self._served.sources:
-            threading.Thread(target=self._keep, args=(source,), name=source.resource, daemon=True).start()
+    Only `reduce(item)` is kept, and callers must not change it. Namespaces and names go into URLs as they
+    are, so callers must check them. The namespace is "" for objects that have none.
+    """
 
-    @property
-    def fault(self) -> str:
-        """Why a list is stale or missing, if one is."""
-        with self._lock:
-            return next(iter(self._faults.values()), "")
-
-    def snapshot(self) -> Snapshot | None:
-        """None until every list has been read once."""
-        with self._lock:
-            if len(self._lists) < len(self._served.sources):
-                return None
-            fields: dict[str, Any] = {kind: items.copy() for kind, items in self._lists.items()}
-        return Snapshot(**fields, minor_version=self._served.minor_version)
-
-    def _keep(self, source: Source) -> NoReturn:
-        backoff = Backoff()
-        while True:
-            try:
-                for update in follow(self._api, source.path(), source.query, source.parse):
-                    self._apply(source.kind, update)
-            except Exception as error:
-                # Were the thread to end, the views would go stale with no sign of it.
-                log.exception("cannot follow %s", source.resource)
-                self._apply(source.kind, ApiError(f"cannot follow {source.resource}: {error!r}"))
-                time.sleep(backoff.next_seconds())
-
-    def _apply(
-        self, kind: str, update: Listed[tuple[Name, object]] | Changed[tuple[Name, object]] | ApiError
+    def __init__(
+        self, api: Api, group: str, resource: str, reduce: Callable[[Json], T], **query: str
     ) -> None:
+        self._api = api
+        self._group = group
+        self._resource = resource
+        self._reduce = reduce
+        self._query: Mapping[str, str] = query
+        self._lock = threading.Lock()
+        self._by_namespace: dict[str, dict[str, T]] = {}
+        self.is_current = False
+
+    def start(self, watcher: Api) -> None:
+        """The watch holds one of `watcher`'s connections for good."""
+        threading.Thread(target=self._follow, args=(watcher,), name=self._resource, daemon=True).start()
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        steps = (self._group, namespace and f"namespaces/{namespace}", self._resource, name)
+        return "/".join(filter(None, steps))
+
+    def find(self, namespace: str, name: str) -> T | None:
+        """A miss is checked with the API server: the object may have been made a moment ago."""
+        known = self._by_namespace.get(namespace, {}).get(name) if self.is_current else None
+        return self.fetch(namespace, name) if known is None else known
+
+    def fetch(self, namespace: str, name: str) -> T | None:
+        found = self._api.find(self.path(namespace, name))
+        return None if found is None else self._reduce(found)
+
+    def values(self, namespace: str = "") -> list[T]:
+        """Of one namespace, or else of all."""
+        if not self.is_current:
+            return self.fetch_all(namespace)
         with self._lock:
-            if isinstance(update, ApiError):
-                log.warning("%s", update)
-                self._faults[kind] = str(update)
-            elif isinstance(update, Listed):
-                self._lists[kind] = {name: item for name, item in update.items if item is not None}
-                self._faults.pop(kind, None)
-            else:
-                items, (name, item) = self._lists[kind], update.item
-                if update.deleted or item is None:
-                    if items.pop(name, None) is None:
-                        return
-                elif items.get(name) == item:
-                    return  # most updates change nothing that is kept
+            groups = [self._by_namespace.get(namespace, {})] if namespace else self._by_namespace.values()
+            return [value for group in groups for value in group.values()]
+
+    def fetch_all(self, namespace: str) -> list[T]:
+        return list(map(self._reduce, self._api.get(self.path(namespace), self._query)["items"]))
+
+    def _follow(self, watcher: Api) -> None:
+        try:
+            for event in follow(watcher, self.path(), self._query):
+                if isinstance(event, ApiError):
+                    self.is_current = False
+                    log.warning("cannot watch %s: %s", self._resource, event)
+                elif isinstance(event, Listed):
+                    listed: dict[str, dict[str, T]] = {}
+                    for item in event.items:
+                        self._store(listed, item, deleted=False)
+                    event.items.clear()
+                    self._by_namespace, self.is_current = listed, True
                 else:
-                    items[name] = item
-        self._on_change()
+                    with self._lock:
+                        self._store(self._by_namespace, event.item, event.deleted)
+        finally:
+            self.is_current = False
+
+    def _store(self, by_namespace: dict[str, dict[str, T]], item: Json, deleted: bool) -> None:
+        namespace, name = item["metadata"].get("namespace", ""), item["metadata"]["name"]
+        group = by_namespace.setdefault(namespace, {})
+        if deleted:
+            group.pop(name, None)
+        else:
+            group[name] = self._reduce(item)
+        if not group:
+            del by_namespace[namespace]

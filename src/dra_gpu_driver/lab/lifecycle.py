@@ -22,6 +22,7 @@ from dra_gpu_driver.built import BUILT
 from dra_gpu_driver.lab.cluster import Cluster
 from dra_gpu_driver.lab.commands import require, wait_for
 from dra_gpu_driver.lab.components import ALPHA_GATES, write_configuration
+from dra_gpu_driver.lab.cpus import CPU_POOLS
 from dra_gpu_driver.lab.credentials import write_credentials
 from dra_gpu_driver.lab.images import write_images
 from dra_gpu_driver.lab.machine.identity import choose_ids
@@ -39,12 +40,20 @@ from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
 from dra_gpu_driver.lab.tools import KUBERNETES_VERSION, ensure_tools
 from dra_gpu_driver.model.errors import DriverError
 
+# The lab's image of the driver is made of links into /host.
+_WEBHOOK_VALUES = (
+    "webhook.extraVolumes[0].name=host,webhook.extraVolumes[0].hostPath.path=/",
+    "webhook.extraVolumeMounts[0].name=host,webhook.extraVolumeMounts[0].mountPath=/host",
+    "webhook.extraVolumeMounts[0].readOnly=true",
+)
+
 
 @dataclass(frozen=True)
 class LabSpec:
     gpus: str
     gates: Sequence[str] = ALPHA_GATES
     plugin: bool = True
+    cpu_pools: bool = False
     values: Sequence[str] = ()
     """For the chart, each as `helm --set` takes it."""
     also_expose: Sequence[Path] = ()
@@ -73,7 +82,7 @@ def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Clus
             directory.logs.mkdir(parents=True)
             write_driver_root(directory.node_files / NODE_DRIVER_ROOT.name, gpus)
             write_credentials(directory, listener.getsockname()[1])
-            write_configuration(directory.node_files)
+            write_configuration(directory.node_files, with_nri=spec.cpu_pools)
             write_images(directory.node_files / "images", tools)
             for path in (directory.node_files, *directory.node_files.rglob("*")):
                 os.lchown(path, *node_root)
@@ -200,7 +209,7 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         return not cluster.get(f"node/{NODE_NAME}")["spec"].get("taints")
 
     def gpus_are_published() -> bool:
-        if cluster.get("resourceslices")["items"]:
+        if len({item["spec"]["driver"] for item in cluster.get("resourceslices")["items"]}) > spec.cpu_pools:
             return True
         # Only shown if the wait is given up.
         warnings = cluster.get("events", "--all-namespaces", "--field-selector=type=Warning")["items"]
@@ -215,10 +224,13 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         if spec.plugin:
             status.update("Installing the chart")
             sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
-            own_values = (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, "dashboard.enabled=false")
-            values = (f"--set={value}" for value in (*own_values, *spec.values))
+            own = (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, "dashboard.enabled=false", *_WEBHOOK_VALUES)
+            values = (f"--set={value}" for value in (*own, *spec.values))
+            pools = f"--set-json=cpuPools={json.dumps(CPU_POOLS if spec.cpu_pools else [])}"
             chart = (BUILT / "chart").resolve()
-            cluster.run("helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", *values)
+            cluster.run(
+                "helm", "install", "dra-gpu-driver", str(chart), "--namespace=kube-system", pools, *values
+            )
             wait("the plugin to publish the GPUs", gpus_are_published)
             wait("the chart's Deployments", deployments_are_ready)
         wait("the node", node_takes_pods)

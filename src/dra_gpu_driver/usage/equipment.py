@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from dra_gpu_driver.model.cluster.capacity import Amount
 from dra_gpu_driver.model.cluster.claims import Booking, ClusterClaim
-from dra_gpu_driver.model.cluster.pools import CPU_DRIVER_NAME, DeviceKey, Offer
+from dra_gpu_driver.model.cluster.pools import DeviceKey, Offer
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import COMPUTE, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
 from dra_gpu_driver.usage.amounts import NOTHING, Amounts
 

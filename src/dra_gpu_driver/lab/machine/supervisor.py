@@ -11,12 +11,21 @@ from typing import NoReturn
 from dra_gpu_driver.lab.commands import capture, wait_for
 from dra_gpu_driver.lab.places import (
     DASHBOARD_PORT,
+    NODE_DRIVER_ROOT,
     NODE_FILES,
     NODE_KUBECONFIG,
     NODE_TOOLS,
     import_paths,
     tool_path,
 )
+
+# The kubelet counts the simulated CPUs. Only it may: containers cannot mount a partly covered sysfs.
+_SHOW_CPUS = (
+    "mount --make-rprivate /sys; for part in cpu node; do "
+    f"mount --bind {NODE_DRIVER_ROOT}/sys/devices/system/$part /sys/devices/system/$part; done; "
+    'exec "$0" "$@"'
+)
+_LAUNCHERS = {"kubelet": ("unshare", "--mount", "--propagation=unchanged", "sh", "-c", _SHOW_CPUS)}
 
 
 def node_environment() -> dict[str, str]:
@@ -26,7 +35,9 @@ def node_environment() -> dict[str, str]:
 
 class Supervisor:
     def __init__(self, command_lines: Mapping[str, list[str]]) -> None:
-        self._command_lines = {name: [name, *arguments] for name, arguments in command_lines.items()}
+        self._command_lines = {
+            name: [*_LAUNCHERS.get(name, ()), name, *arguments] for name, arguments in command_lines.items()
+        }
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
     def boot(self) -> None:

@@ -9,9 +9,9 @@ from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.cluster.capacity import Capacity, parse_capacity
 from dra_gpu_driver.model.cluster.nodes import NodeSelector, parse_node_selector
 from dra_gpu_driver.model.cluster.taints import Taint, parse_taints
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import DRIVER_NAME, Attribute, Version
 
-CPU_DRIVER_NAME = "cpu.dra.internal"
 OWN_DRIVERS = (DRIVER_NAME, CPU_DRIVER_NAME)
 
 DeviceKey = tuple[str, str, str]

@@ -1,0 +1,49 @@
+"""`webhook`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from dra_gpu_driver.cli.daemon_options import FILE, daemon_options, start_logging
+from dra_gpu_driver.cli.options import Command, address, option
+from dra_gpu_driver.model.names import is_dns_label
+
+
+def gpushare_unit_option() -> Callable[[Command], Command]:
+    units = click.Choice(["GiB", "MiB"], case_sensitive=False)
+    help_text = "Of aliyun.com/gpu-mem: as gpushare's --memory-unit was set."
+    return option("--gpushare-unit", default="GiB", type=units, metavar="GiB|MiB", help=help_text)
+
+
+def _namespace(text: str) -> str:
+    if not is_dns_label(text):
+        raise ValueError(f"{text!r} cannot be a namespace's name")
+    return text
+
+
+@click.command()
+@option("--address", default=":8443", type=address, metavar="[HOST]:PORT", help="Where to serve HTTPS.")
+@option("--tls-cert", required=True, type=FILE, help="The certificate, as PEM. Read again when it changes.")
+@option("--tls-key", required=True, type=FILE, help="Its key.")
+@option(
+    "--namespace",
+    default="kube-system",
+    type=_namespace,
+    metavar="NAME",
+    help="Where to make the dry runs that show which feature gates are on.",
+)
+@gpushare_unit_option()
+@option(
+    "--keep-templates-seconds",
+    default=60,
+    type=click.IntRange(min=3),
+    help="The least time from a converted pod's creation until its unused template is deleted.",
+)
+@daemon_options
+def webhook(log_level: str, **settings: Any) -> None:
+    """Run the admission server: convert old pods, and correct and check claims."""
+    from dra_gpu_driver.admission.server import Settings, Webhook
+
+    start_logging(log_level)
+    Webhook(Settings(**settings)).run()
