@@ -89,7 +89,7 @@ class Faults:
 
     def hang_gpu(self):
         (board := self._board()).hang()
-        self._linger()
+        time.sleep(self._random.choice((1, 2, 14)))  # the last is past the plugin's patience
         board.recover()
 
     def maintenance(self):

@@ -39,6 +39,19 @@ def test_what_happens_during_an_outage_is_published_after_it(plugin):
     plugin.wait_until_ready()
 
 
+def test_answers_that_are_no_objects_count_as_an_outage(plugin):
+    proxy, claim = plugin.use_proxy(), plugin.claim("c", plugin.share())
+    plugin.start_and_publish().prepare(claim)
+    files = plugin.files()
+
+    for answer in ((400, b'"bad gateway"'), (200, b"{}"), (200, b"[]"), (200, b"\xff"), (404, b"{}")):
+        with proxy.failing(answer):
+            assert "The kubelet will try again" in plugin.prepare(claim)[claim.uid].error
+            time.sleep(1)
+
+    assert plugin.wait_until_ready().files() == files
+
+
 @pytest.mark.parametrize("expired", [True, False])
 def test_a_watch_that_ends_is_taken_up_again(plugin, expired):
     proxy = plugin.use_proxy()

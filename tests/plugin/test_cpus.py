@@ -1,6 +1,6 @@
 """CPU pools where they cannot work."""
 
-import subprocess
+import shutil
 
 from dra_gpu_driver.lab.commands import wait_for
 
@@ -29,17 +29,23 @@ def test_without_nri_the_pools_are_not_published_and_gpus_are(plugin):
     ) == ([], 0)
 
 
-def test_pools_that_do_not_fit_the_machine_stop_the_plugin_unless_pods_depend_on_it(plugin):
-    done = subprocess.run(plugin.command(OFFLINE), capture_output=True, text=True, timeout=60, check=False)
-    assert done.returncode == 1
-    assert "line 1: pool p has the CPUs 32-99" in done.stderr
-    claim = plugin.start().claim("c", plugin.share())
-    plugin.prepare(claim)
-
-    plugin.start(OFFLINE)
+def test_pools_that_do_not_fit_the_machine_are_reported_with_their_line_and_gpus_work(plugin):
+    claim = plugin.start(OFFLINE).claim("c", plugin.share())
 
     assert "line 1: pool p has the CPUs 32-99" in plugin.node_event("CPUPoolsUnusable")
-    assert plugin.unprepare(claim) == {claim.uid: ""}
+    assert plugin.prepare(claim)[claim.uid].devices
+
+
+def test_an_upgrade_with_pools_goes_ahead_on_a_node_without_gpus(plugin):
+    for name in ("usr", "dev", "sys/bus"):
+        shutil.rmtree(plugin.driver_root / name)
+    registry = plugin.start().registration_socket.parent
+
+    twin = plugin.beside().start(POOLS, f"--nri-socket={plugin.directory}/nri.sock", register=False)
+
+    (twin.registration_socket,) = wait_for("its socket", lambda: list(registry.glob(f"{CPU_DRIVER}-*")), 20)
+    twin.notify(plugin_registered=True)
+    twin.wait_until_ready()
 
 
 def test_what_cannot_be_held_is_refused(plugin):

@@ -41,7 +41,7 @@ def test_a_fatal_xid_is_told_everywhere_and_clears_once_the_gpu_is_reset(plugin)
 
     plugin.board(1).raise_xid(48)
 
-    assert "XID 48. End the pods that use it, and reset it" in await_health(stream, sick)[sick.uuid.lower()]
+    assert "XID 48. End the pods that use it" in await_health(stream, sick)[sick.uuid.lower()]
     plugin.await_taints(None, "xid-48")
     assert plugin.devices()[sick.uuid.lower()]["taints"][0]["effect"] == "NoSchedule"
     assert f"{sick.uuid} is unhealthy. It reported XID 48." in plugin.node_event("GPUUnhealthy")
@@ -119,10 +119,24 @@ def test_maintenance_lets_go_of_nvml_and_its_end_clears_what_an_old_driver_canno
     plugin.install("a10x2", "550.120")
     plugin.start_and_publish().board(0).raise_xid(119)
     plugin.await_taints("xid-119", None)
+    assert plugin.metric("dra_gpu_nvml_held") == 1
 
     plugin.space.kubectl("label", f"node/{plugin.node}", label)
 
-    plugin.await_taints("xid-119", "maintenance")
+    plugin.await_taints("maintenance", "maintenance")
     reset(plugin.board(0))
     plugin.space.kubectl("label", "--overwrite", f"node/{plugin.node}", ended)
     plugin.await_taints(None, None)
+
+
+def test_all_never_quietly_goes_without_a_sick_gpu_unless_it_is_the_admins(plugin):
+    tenant = plugin.claim("tenant", plugin.share(0), requests=[request(all=True)])
+    admin = plugin.claim(
+        "admin", plugin.share(0) | {"adminAccess": True}, requests=[request(all=True, admin=True)]
+    )
+    plugin.start_and_publish().board(1).lose()
+    plugin.await_taints(None, "lost")
+
+    replies = plugin.prepare(tenant, admin)
+
+    assert ("got 1 of 2" in replies[tenant.uid].error, replies[admin.uid].error) == (True, "")

@@ -3,6 +3,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from dra_gpu_driver.lab.commands import wait_for
 
 
@@ -48,14 +50,33 @@ def test_together_they_never_overcommit(plugin):
     assert plugins[1].prepare(loser)[loser.uid].devices
 
 
-def test_a_new_plugin_that_cannot_use_the_gpus_leaves_the_kubelet_to_the_old_one(plugin):
+@pytest.mark.parametrize(("flag", "cause"), [("--driver-root=/nowhere", "no NVIDIA driver"), (None, "403")])
+def test_a_new_plugin_that_cannot_work_leaves_the_kubelet_to_the_old_one(plugin, flag, cause):
     sockets = list(plugin.start().registration_socket.parent.iterdir())
+    twin = plugin.beside()
+    twin.use_proxy().failure = None if flag else 403
 
-    twin = plugin.beside().start("--driver-root=/nowhere", register=False)
+    twin.start(*filter(None, [flag]), register=False)
 
+    wait_for("the cause", lambda: cause in twin.page("/readyz")[1], 30)
     time.sleep(1)
-    assert "no NVIDIA driver under /nowhere" in twin.page("/readyz")[1]
     assert list(plugin.registration_socket.parent.iterdir()) == sockets
+
+
+def test_what_a_release_without_the_lock_has_prepared_is_counted(plugin):
+    early, held, late = (
+        plugin.claim(name, plugin.share(memory=size))
+        for name, size in (("a", "1Gi"), ("b", "15Gi"), ("c", "15Gi"))
+    )
+    new = plugin.start().start_beside()
+    new.prepare(early)
+    lock = plugin.claims_dir.with_name("claims.lock")
+    mark = lock.read_bytes()
+
+    plugin.prepare(held)
+    lock.write_bytes(mark)
+
+    assert f"{plugin.node}/b" in new.prepare(late)[late.uid].error
 
 
 def test_the_new_limiter_is_installed_beside_the_one_that_containers_have_open(plugin):

@@ -109,6 +109,35 @@ def test_a_damaged_or_lost_record_is_rebuilt_at_the_start_and_stops_no_other(plu
     assert plugin.metric("dra_gpu_prepared_claims") == 2
 
 
+def test_a_claim_whose_directory_is_lost_is_rebuilt_from_its_spec(plugin):
+    claim = prepared(plugin.start(), "c")
+    before = contents(plugin)
+    plugin.kill()
+    shutil.rmtree(plugin.claims_dir / claim.uid)
+
+    plugin.start()
+
+    wait_for("its files", lambda: contents(plugin) == before, 30)
+
+
+def test_repairs_go_on_while_a_prepare_waits_for_the_api_server(plugin):
+    proxy = plugin.use_proxy()
+    busy, *_ = (prepared(plugin.start() if name == "a" else plugin, name) for name in "abcd")
+    before, go_on = contents(plugin), threading.Event()
+    proxy.gate = lambda path: "/resourceclaims/" in path and go_on.wait(60)
+    with pytest.raises(grpc.RpcError):
+        plugin.prepare(busy, timeout=1)
+
+    others = {path: content for path, content in before.items() if busy.uid not in str(path)}
+    for path in before:
+        if path.suffix != ".ledger" and path.name != "record.json":
+            path.unlink()
+            path.touch()
+
+    wait_for("the others' files", lambda: others.items() <= contents(plugin).items(), 12)
+    go_on.set()
+
+
 def test_leftovers_are_swept_but_only_on_the_api_servers_own_word(plugin):
     proxy = plugin.use_proxy()
     plugin.start()
@@ -137,7 +166,13 @@ def test_halves_of_claims_are_swept_and_what_is_not_the_plugins_is_not(plugin):
     foreign = [plugin.cdi_dir / "nvidia.yaml", plugin.cdi_dir / "net.example-claim_1.json"]
     halves = [plugin.cdi_dir / f"{DRIVER}-claim_1.json", plugin.cdi_dir / f"{DRIVER}-claim_2.json.tmp"]
     newer = plugin.claims_dir / "4/record.json"
-    for path in (*foreign, *halves, plugin.claims_dir / "3/record.json.tmp", newer):
+    for path in (
+        *foreign,
+        *halves,
+        plugin.claims_dir / "3/record.json.tmp",
+        plugin.claims_dir / "3/stray/file",
+        newer,
+    ):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text('{"version": 2}')
 

@@ -210,11 +210,15 @@ def test_a_damaged_record_is_rebuilt_with_the_same_cores(space, cpu_lab):
 
 def test_the_static_cpu_policy_withdraws_the_pools_but_not_the_gpus(space, cpu_lab):
     state = "/var/lib/kubelet/cpu_manager_state"
+    runtime_log = cpu_lab.directory.logs / "containerd.log"
+    seen = len(runtime_log.read_text())
     on_node(cpu_lab, f"sed -i s/none/static/ {state}")
     try:
         wait_for("the pools to go", lambda: not pool_devices(cpu_lab))
         assert "Set cpuManagerPolicy: none" in plugin_page(cpu_lab, "/doctor")
+        wait_for("NRI to be let go", lambda: 'cpu.dra.internal\\" closed' in runtime_log.read_text()[seen:])
         assert space.run(*workload("gpu", request())).nodes == ["/dev/nvidia0"]
+        assert handed(space, "gpu") == [Handed("", None)]
     finally:
         on_node(cpu_lab, f"sed -i s/static/none/ {state}")
     wait_for(

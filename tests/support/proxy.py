@@ -27,7 +27,7 @@ class ApiProxy:
         self._expiring = set()
         self.kubeconfig = kubeconfig
         self.failure = None
-        """A status for every request, or "down" for no answer."""
+        """For every request: a status, a status and a JSON body, or "down" for no answer."""
         self.gate = None
         """Called with each request's path; it may block."""
         self.requests = []
@@ -89,6 +89,11 @@ class ApiProxy:
                 failure = proxy.failure or (None if is_current else 401)
                 if failure is None:
                     proxy._forward(self, body)
+                elif isinstance(failure, tuple):
+                    self.send_response(failure[0])
+                    self.send_header("Content-Type", "application/json")
+                    self.end_headers()
+                    self.wfile.write(failure[1])
                 elif failure != "down":
                     self.send_error(failure)
 

@@ -112,3 +112,13 @@ def test_topology_that_sysfs_does_not_know_is_left_out(tmp_path, parent, root):
         "resource.kubernetes.io/pciBusID": device.name,
         **root,
     }
+
+
+def test_on_a_machine_with_one_numa_node_every_gpu_is_on_it(tmp_path):
+    device = tmp_path / "devices/pci0000:00/0000:00:04.0"
+    for directory in (device, tmp_path / "devices/system/node/node0"):
+        directory.mkdir(parents=True)
+    (device / "numa_node").write_text("-1\n")
+    link(tmp_path / "bus/pci/devices" / device.name, device)
+
+    assert topology_attributes(tmp_path, device.name)["resource.kubernetes.io/numaNode"] == 0

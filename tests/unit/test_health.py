@@ -19,22 +19,29 @@ def after(code, *answers):
 
 
 @pytest.mark.parametrize(
-    ("code", "answers", "reason", "awaits_reset"),
+    ("code", "answers", "advice"),
     [
-        (61, [(Recovery.NONE, 59)], "xid-61", False),
-        (61, [(Recovery.NONE, 60)], None, False),
-        (61, [(Recovery.UNKNOWN, 60)], None, False),
-        (48, [(Recovery.NONE, 60)], None, False),
-        (48, [(Recovery.UNKNOWN, 9999)], "xid-48", True),
-        (61, [(Recovery.RESET, 9999)], "xid-61", True),
-        (61, [(Recovery.REBOOT, 9999)], "xid-61", False),
-        (48, [(Recovery.RESET, 1), (Recovery.NONE, 2)], None, False),
+        (61, [(Recovery.NONE, 59)], "healthy again after 60 seconds"),
+        (61, [(Recovery.NONE, 60)], None),
+        (61, [(Recovery.UNKNOWN, 60)], None),
+        (48, [(Recovery.NONE, 60)], None),
+        (48, [(Recovery.UNKNOWN, 9999)], "--gpu-reset"),
+        (61, [(Recovery.RESET, 9999)], "--gpu-reset"),
+        (61, [(Recovery.REBOOT, 9999)], "reboot"),
+        (48, [(Recovery.RESET, 1), (Recovery.NONE, 2)], None),
     ],
 )
-def test_when_an_xid_stops_counting(code, answers, reason, awaits_reset):
-    condition = after(code, *answers)
+def test_when_an_xid_stops_counting(code, answers, advice):
+    fault = after(code, *answers).fault()
 
-    assert (condition.fault() and condition.fault().reason, condition.awaits_reset) == (reason, awaits_reset)
+    assert (fault.reason == f"xid-{code}" and advice in fault.message) if advice else fault is None
+
+
+@pytest.mark.parametrize(("code", "still_counts"), [(48, True), (79, False)])
+def test_answering_again_after_an_error_is_no_reset(code, still_counts):
+    lost = after(code, (Recovery.UNKNOWN, 1)).after_error("Unknown Error", asks_for_reset=False)
+
+    assert bool(lost.after_answer(CARD, Recovery.UNKNOWN, 2).fault()) == still_counts
 
 
 def test_a_recovery_action_counts_even_if_its_xid_was_never_heard():

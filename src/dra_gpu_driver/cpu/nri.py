@@ -32,10 +32,11 @@ class NriPlugin:
         self._claims_prefix = os.fsencode(store.claims_dir) + b"/"
         self._pinning = Pinning()
         self._has_missed_one = False
+        self._without_record: list[wire.Container] = []
 
     def is_done(self) -> bool:
         """A container that got past can be updated only on a new connection, which starts with a list."""
-        return self._has_missed_one
+        return self._has_missed_one or any(map(self._can_be_read, self._without_record))
 
     def methods(self) -> Methods:
         return {
@@ -51,10 +52,12 @@ class NriPlugin:
 
     def _synchronize(self, request: wire.SynchronizeRequest) -> wire.SynchronizeResponse:
         for container in request.containers:
-            # One whose record is lost is left as it is, until that has been rebuilt.
-            with suppress(DriverError):
-                if container.state != wire.CONTAINER_STOPPED:
-                    self._pinning.add(container.id, self._grants(container), _present_pin(container))
+            if container.state == wire.CONTAINER_STOPPED:
+                continue
+            try:
+                self._pinning.add(container.id, self._grants(container), _present_pin(container))
+            except DriverError:
+                self._without_record.append(container)
         if request.more:
             return wire.SynchronizeResponse(more=True)
         self._on_synchronized()
@@ -93,6 +96,9 @@ class NriPlugin:
     def _changes(self, machine: Machine) -> list[wire.ContainerUpdate]:
         return [_update(container, pin) for container, pin in self._pinning.changes(machine).items()]
 
+    def _can_be_read(self, container: wire.Container) -> bool:
+        return all(self._store.peek(uid) for uid, _ in self._granted_mounts(container))
+
     def _grants(self, container: wire.Container) -> Sequence[CpuGrant]:
         grants: dict[str, CpuGrant] = {}
         for uid, grant_id in self._granted_mounts(container):
@@ -120,9 +126,9 @@ def _present_pin(container: wire.Container) -> Pin | None:
 
 
 def _update(container: str, pin: Pin) -> wire.ContainerUpdate:
-    return wire.ContainerUpdate(
-        container_id=container, linux=wire.LinuxContainerUpdate(resources=_resources(pin))
-    )
+    # CRI-O would otherwise fail the event that this is the reply to, as when the container has just ended.
+    linux = wire.LinuxContainerUpdate(resources=_resources(pin))
+    return wire.ContainerUpdate(container_id=container, linux=linux, ignore_failure=True)
 
 
 @lru_cache(maxsize=16)

@@ -21,11 +21,12 @@ log = logging.getLogger(__name__)
 Methods = Mapping[str, Callable[[Any], Protobuf]]
 
 _PLUGIN, _RUNTIME = (wire.DESCRIPTOR.services_by_name[name] for name in ("Plugin", "Runtime"))
+_IDLE_SECONDS = 2
 _FAILED_PRECONDITION, _UNIMPLEMENTED = 9, 12
 
 
 def serve(path: Path, methods: Methods, is_done: Callable[[], bool]) -> None:
-    """Until `is_done` after an answer. Raises DriverError when the connection fails or ends."""
+    """Until `is_done`, which is asked between calls. Raises DriverError when the connection fails or ends."""
     registration = wire.RegisterPluginRequest(
         plugin_name=CPU_DRIVER_NAME, plugin_idx="10"
     ).SerializeToString()
@@ -33,22 +34,29 @@ def serve(path: Path, methods: Methods, is_done: Callable[[], bool]) -> None:
     decoder = Decoder()
     try:
         with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(_IDLE_SECONDS)
             link.connect(str(path))
             link.sendall(encode(Message(Connection.RUNTIME, 1, Kind.REQUEST, call.SerializeToString())))
-            while data := link.recv(1 << 16):
+            while not is_done():
+                try:
+                    data = link.recv(1 << 16)
+                except TimeoutError:
+                    continue
+                if not data:
+                    raise DriverError("the runtime closed the connection")
                 for message in decoder.feed(data):
-                    if message.kind == Kind.REQUEST:
-                        reply = _answer(ttrpc_pb2.Request.FromString(message.body), methods)
-                        link.sendall(
-                            encode(message._replace(kind=Kind.RESPONSE, body=reply.SerializeToString()))
-                        )
-                    elif (status := ttrpc_pb2.Response.FromString(message.body).status).code:
-                        raise DriverError(f"the runtime refused the plugin: {status.message}")
-                if is_done():
-                    return
+                    link.sendall(_reply_to(message, methods))
     except (OSError, FramingError, DecodeError) as error:
         raise DriverError(str(error)) from error
-    raise DriverError("the runtime closed the connection")
+
+
+def _reply_to(message: Message, methods: Methods) -> bytes:
+    if message.kind == Kind.REQUEST:
+        reply = _answer(ttrpc_pb2.Request.FromString(message.body), methods)
+        return encode(message._replace(kind=Kind.RESPONSE, body=reply.SerializeToString()))
+    if (status := ttrpc_pb2.Response.FromString(message.body).status).code:
+        raise DriverError(f"the runtime refused the plugin: {status.message}")
+    return b""
 
 
 def _answer(request: ttrpc_pb2.Request, methods: Methods) -> ttrpc_pb2.Response:

@@ -16,7 +16,7 @@ from dra_gpu_driver.model.grants import Plan, grant_ids_of
 from dra_gpu_driver.prepare.bookings import Bookings
 from dra_gpu_driver.prepare.files import File
 from dra_gpu_driver.prepare.provider import Rendered, StillHeldError
-from dra_gpu_driver.prepare.specs import CdiDevice, device_name, mount, render_spec
+from dra_gpu_driver.prepare.specs import cdi_device, mount, render_spec
 
 CONTAINER_GRANTS = "/etc/dra-cpu/grants"
 # The kernel takes no quota under a millisecond.
@@ -26,6 +26,8 @@ Holding = tuple[ClaimRef, CpuGrant]
 
 
 class CpuProvider:
+    chooses = True
+
     def __init__(self, parts: Sequence[PoolPart], problem: str | None) -> None:
         self._parts = {part.device_name: part for part in parts}
         self._problem = problem
@@ -74,9 +76,7 @@ class CpuProvider:
         """The mount is how the NRI plugin learns which container has the grant."""
         files = [File(directory / grant.id, grant.file_content(plan.claim), 0o444) for grant in plan.grants]
         devices = [
-            CdiDevice(
-                device_name(plan, grant), [], [], [mount(str(file.path), f"{CONTAINER_GRANTS}/{grant.id}")]
-            )
+            cdi_device(plan, grant, [], [], [mount(str(file.path), f"{CONTAINER_GRANTS}/{grant.id}")])
             for grant, file in zip(plan.grants, files, strict=True)
         ]
         return Rendered(files, render_spec(CPU_DRIVER_NAME, devices))

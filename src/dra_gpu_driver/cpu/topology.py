@@ -41,8 +41,8 @@ def read_cores(sysfs_root: Path) -> list[Core]:
         threads = _cpu_list(directory / "topology/thread_siblings_list") & online
         seen |= threads
         caches = {
-            int((index / "level").read_text()): min(_cpu_list(index / "shared_cpu_list"))
-            for index in directory.glob("cache/index*")
+            int(level.read_text()): min(_cpu_list(level.with_name("shared_cpu_list")), default=cpu)
+            for level in directory.glob("cache/index*/level")
         }
         outer_caches = tuple(caches[level] for level in sorted(caches, reverse=True) if level > 1)
         # Rounded, since cores of one kind can differ by a few percent.

@@ -103,7 +103,12 @@ def _check_classes(classes: Sequence[Json]) -> Iterator[Finding]:
     names = {item["metadata"]["name"] for item in classes}
     if missing := [name for name in _CLASSES if name not in names]:
         text = f"There is no DeviceClass {' and no '.join(missing)}."
-        yield Finding("classes", Level.ERROR, text, "Install the chart with deviceClass.create=true.")
+        yield Finding(
+            "classes",
+            Level.ERROR if DRIVER_NAME in missing else Level.WARNING,
+            text,
+            "Install the chart with deviceClass.create=true.",
+        )
     else:
         yield Finding("classes", Level.OK, f"{', '.join(_CLASSES)} exist.")
     placeholder = Device("placeholder-0", {"type": DeviceType.PLACEHOLDER.value}, {}, shareable=True)

@@ -6,12 +6,14 @@ from typing import Self
 
 from dra_gpu_driver.hardware.cards import Card
 from dra_gpu_driver.model.inventory import Fault
+from dra_gpu_driver.model.maintenance import MAINTENANCE_LABEL
 
 # A program's own faults, as NVIDIA's drivers list them; then those that NVIDIA's catalogue asks no more than
 # a program's restart for; and 154, which only announces a recovery action.
 HARMLESS_XIDS = frozenset({13, 31, 43, 45, 68, 109, 63, 92, 94, 154})
 # Drivers before R570 name no recovery action, so there the catalogue's must do.
 _XIDS_THAT_NEED_A_RESET = frozenset({48, 62, 64, 74, 79, 95, 119, 120, 140})
+_FELL_OFF_THE_BUS = 79
 _QUIET_SECONDS = 60
 
 
@@ -43,11 +45,16 @@ class Condition:
     xids: tuple[Xid, ...] = ()
 
     def after_answer(self, card: Card, recovery: Recovery, now: float) -> Self:
-        was_down = self.error is not None or self.recovery in (Recovery.RESET, Recovery.REBOOT)
-        recovered = was_down and recovery in (Recovery.NONE, Recovery.UNKNOWN)
+        was_reset = self.recovery in (Recovery.RESET, Recovery.REBOOT) and recovery is Recovery.NONE
         is_same = self.card is None or self.card.uuid == card.uuid
-        xids = (xid for xid in self.xids if now - xid.at < _QUIET_SECONDS or _outlasts_quiet(xid, recovery))
-        return type(self)(card, recovery=recovery, xids=tuple(xids) if is_same and not recovered else ())
+        is_back = self.error is not None
+        xids = (
+            xid
+            for xid in self.xids
+            if (now - xid.at < _QUIET_SECONDS or _outlasts_quiet(xid, recovery))
+            and not (is_back and xid.code == _FELL_OFF_THE_BUS)
+        )
+        return type(self)(card, recovery=recovery, xids=tuple(xids) if is_same and not was_reset else ())
 
     def after_error(self, error: str, *, asks_for_reset: bool) -> Self:
         return replace(
@@ -62,14 +69,6 @@ class Condition:
         recovery = Recovery.UNKNOWN if self.recovery is Recovery.NONE else self.recovery
         return replace(self, recovery=recovery, xids=(*others, xid))
 
-    @property
-    def awaits_reset(self) -> bool:
-        if self.error is not None or self.hangs:
-            return self.recovery is Recovery.RESET
-        return self.recovery is not Recovery.REBOOT and (
-            self.recovery is Recovery.RESET or any(_outlasts_quiet(xid, self.recovery) for xid in self.xids)
-        )
-
     def fault(self, gpu_instance: int | None = None) -> Fault | None:
         """Of the card, or of one of its MIG instances."""
         if self.hangs:
@@ -80,8 +79,11 @@ class Condition:
             return Fault("lost", f"NVML cannot reach it: {self.error}. Reboot the node, if that lasts.")
         if self.recovery is Recovery.REBOOT:
             advice = "Drain the node and reboot it."
-        elif self.awaits_reset:
-            advice = "End the pods that use it, and reset it with `nvidia-smi --gpu-reset`."
+        elif self.recovery is Recovery.RESET or any(_outlasts_quiet(xid, self.recovery) for xid in self.xids):
+            advice = (
+                f"End the pods that use it, label the node {MAINTENANCE_LABEL}=true, reset it with "
+                "`nvidia-smi --gpu-reset`, and remove the label."
+            )
         else:
             advice = f"It counts as healthy again after {_QUIET_SECONDS} seconds without another."
         if codes := [xid.code for xid in self.xids if xid.gpu_instance in (None, gpu_instance)]:

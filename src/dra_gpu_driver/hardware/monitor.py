@@ -1,5 +1,6 @@
 """Keeps the node's inventory current, and decides when NVML is held open."""
 
+import logging
 import queue
 import threading
 import time
@@ -11,13 +12,16 @@ from typing import NoReturn, TypeVar
 
 from dra_gpu_driver.hardware.describe import RunningDriver, describe
 from dra_gpu_driver.hardware.discovery import Discovery
-from dra_gpu_driver.hardware.health import HARMLESS_XIDS, Condition, Xid
+from dra_gpu_driver.hardware.health import HARMLESS_XIDS, Condition, Recovery, Xid
 from dra_gpu_driver.hardware.nvml import read_driver, session
 from dra_gpu_driver.hardware.watcher import Watcher
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.inventory import DriverFiles, Inventory
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Report = Callable[[Inventory, Sequence[Condition]], None]
 
 PROBE_SECONDS = 5
 # A healthy card can keep NVML waiting for seconds, as when a large context is torn down.
@@ -49,13 +53,11 @@ class Monitor:
         return self._stay.is_set()
 
     def set_maintenance(self, wanted: bool) -> None:
-        if self._in_maintenance and not wanted:
-            # Drivers before R570 do not show that a card was reset. Newer ones go on asking if it was not.
-            for watcher in self._watchers:
-                watcher.forget_xids()
-        if wanted != self._in_maintenance:
-            self._in_maintenance = wanted
-            self._reconsider.set()
+        """Call it for a change. Drivers before R570 do not show a reset, so maintenance stands for one."""
+        self._in_maintenance = wanted
+        for watcher in self._watchers:
+            watcher.forget_xids()
+        self._reconsider.set()
 
     def ask(self, card_uuid: str, question: Callable[[], T]) -> Future[T] | None:
         """Have the card's own thread call NVML, within PROBE_SECONDS. None if the card cannot answer."""
@@ -82,7 +84,7 @@ class Monitor:
                 self._reconsider.wait(PROBE_SECONDS)
                 self._reconsider.clear()
 
-    def keep_reporting(self, report: Callable[[Inventory, Sequence[Condition]], None]) -> NoReturn:
+    def keep_reporting(self, report: Report) -> NoReturn:
         """The first report waits for every card, or for its time to run out: `All` must not get a part."""
         while True:
             changed = self._news.wait(_HANG_SECONDS / 4)
@@ -90,13 +92,20 @@ class Monitor:
                 self._news.clear()
             self._mark_hanging_cards()
             driver, watchers = self._driver, self._watchers
-            if not changed or driver is None:
-                continue
-            if isinstance(driver, str):
-                report(self._discovery.without_driver(driver), [])
-            elif all(watcher.has_reported for watcher in watchers):
-                conditions = _without_twins([watcher.condition for watcher in watchers])
-                report(describe(driver, conditions, self._discovery.sysfs_root), conditions)
+            if changed and driver is not None:
+                try:
+                    self._report(driver, watchers, report)
+                except OSError as error:  # as when a card is unplugged while sysfs is read
+                    log.warning("cannot take stock of the GPUs: %s", error)
+                    time.sleep(PROBE_SECONDS)
+                    self._news.set()
+
+    def _report(self, driver: RunningDriver | str, watchers: Sequence[Watcher], report: Report) -> None:
+        if isinstance(driver, str):
+            report(self._discovery.without_driver(driver), [])
+        elif all(watcher.has_reported for watcher in watchers):
+            conditions = _without_twins([watcher.condition for watcher in watchers])
+            report(describe(driver, conditions, self._discovery.sysfs_root), conditions)
 
     def _survey(self) -> None:
         root, library = self._discovery.find()
@@ -164,7 +173,8 @@ class Monitor:
                 return
 
     def _should_stay(self) -> bool:
-        return not self._in_maintenance and not any(each.condition.awaits_reset for each in self._watchers)
+        awaits_reset = any(each.condition.recovery is Recovery.RESET for each in self._watchers)
+        return not (self._in_maintenance or awaits_reset)
 
     def _on_xid(self, address: int | None, xid: Xid) -> None:
         for watcher in self._watchers:
@@ -178,9 +188,8 @@ class Monitor:
 
     def _mark_hanging_cards(self) -> None:
         now, opening_since = time.monotonic(), self._opening_since
-        cannot_open = opening_since is not None and now - opening_since > _HANG_SECONDS * (
-            1 + len(self._watchers)
-        )
+        patience = _HANG_SECONDS * (1 + len(self._watchers))
+        cannot_open = opening_since is not None and now - opening_since > patience
         if cannot_open and self._driver is None:
             self._driver = "NVML does not answer. Check that nvidia-smi works on the node."
             self._news.set()

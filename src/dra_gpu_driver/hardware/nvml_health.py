@@ -23,8 +23,8 @@ _RECOVERIES = {
     pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: Recovery.REBOOT,
     pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT: Recovery.REBOOT,
 }
-# Instances can be made and destroyed while NVML is open, and no event tells of that.
-_MIG_REREAD_SECONDS = 5
+# MIG instances are made and NVLinks come up while NVML is open, and no event tells of that.
+_MIG_REREAD_SECONDS, _REREAD_SECONDS = 5, 60
 
 
 class UnreachableCardError(Exception):
@@ -44,7 +44,8 @@ class OpenCard:
     def read(self) -> tuple[Card, Recovery]:
         # A query that has to reach the hardware: a card can be lost without an event.
         optional(pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU)
-        if self._card.mig_instances is not None and time.monotonic() - self._read_at >= _MIG_REREAD_SECONDS:
+        period = _REREAD_SECONDS if self._card.mig_instances is None else _MIG_REREAD_SECONDS
+        if time.monotonic() - self._read_at >= period:
             self._card, self._read_at = read_card(self._handle), time.monotonic()
         fields = optional(
             pynvml.nvmlDeviceGetFieldValues, self._handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]

@@ -20,6 +20,9 @@ def topology_attributes(sysfs_root: Path, pci_address: str) -> dict[str, Attribu
     numa_file = link / "numa_node"
     if numa_file.exists() and (numa_node := int(numa_file.read_text())) >= 0:
         attributes["resource.kubernetes.io/numaNode"] = numa_node
+    elif len(nodes := list(sysfs_root.glob("devices/system/node/node[0-9]*"))) == 1:
+        # Firmware often names none where there is only one.
+        attributes["resource.kubernetes.io/numaNode"] = int(nodes[0].name.removeprefix("node"))
     return attributes
 
 

@@ -97,8 +97,9 @@ def key_value_lines(fields: Mapping[str, object]) -> bytes:
     return "".join(f"{key}={value}\n" for key, value in fields.items()).encode()
 
 
-def claim_named_in(grant_file: bytes, uid: str) -> ClaimRef | None:
-    found = re.search(r"^claim=(.*)/(.*)$", grant_file.decode(errors="replace"), re.MULTILINE)
+def claim_named_in(text: str, uid: str) -> ClaimRef | None:
+    """By a grant file's line, or a spec's variable."""
+    found = re.search(r'(?:^claim|_CLAIM)=([^/\s]+)/([^"\s]+)["\n]', text, re.MULTILINE)
     with suppress(ClaimError):
         return ClaimRef(found[1], found[2], uid) if found else None
     return None

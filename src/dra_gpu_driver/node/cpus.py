@@ -2,7 +2,6 @@
 
 import json
 import logging
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,7 +39,7 @@ _SHARING_IS_OFF = (
 
 
 class CpuDriver(Collector):
-    def __init__(self, around: Surroundings, *, has_gpu_claims: bool) -> None:
+    def __init__(self, around: Surroundings) -> None:
         self._around, settings = around, around.settings
         self.driver = NodeDriver(CPU_DRIVER_NAME, around, CpuGrant.from_record, self._offer)
         self._parts: list[PoolPart] = []
@@ -48,26 +47,21 @@ class CpuDriver(Collector):
         self._link_error = ""
         self._link_lost_at: float | None = None
         self._is_decided = False
-        self._reviewing = threading.Lock()
+        self._connected_at: float | None = None
+        self._is_static = self._has_static_policy()
         self.problem: str | None = None
-        try:
-            self._parts = (
-                resolve_pools(settings.cpu_pools, read_cores(settings.sysfs_root))
-                if settings.cpu_pools
-                else []
-            )
-        except DriverError as error:
-            # Pods with prepared claims could not end without the plugin.
-            if not (has_gpu_claims or self.driver.store.bookings.plans()):
-                raise
-            self._settings_error = str(error)
+        if settings.cpu_pools:
+            # Not fatal: one setting covers unlike nodes, and their GPUs must go on working.
+            try:
+                self._parts = resolve_pools(settings.cpu_pools, read_cores(settings.sysfs_root))
+            except (DriverError, OSError, ValueError) as error:
+                self._settings_error = str(error)
         self._pooled = frozenset[int]().union(*(part.cpus for part in self._parts))
         self.driver.health.report({part.device_name: None for part in self._parts})
         self.driver.use(CpuProvider(self._parts, self._settings_error))
         around.metrics.registry.register(self)
 
     def lead(self) -> None:
-        self.driver.store.reread()
         self.driver.lead()
         self._around.jobs.start(self._keep_pinning)
         self._around.jobs.repeat(self._review, _CHECK_SECONDS)
@@ -79,28 +73,30 @@ class CpuDriver(Collector):
         )
 
     def _keep_pinning(self) -> NoReturn:
-        settings = self._around.settings
         shared = frozenset[int]().union(*(part.cpus for part in self._parts if part.mode is Mode.SHARED))
         while True:
             if self._should_pin():
-                plugin = NriPlugin(self.driver.store, self._machine, shared, self._on_connected)
-                try:
-                    serve(on_host(settings.host_root, settings.nri_socket), plugin.methods(), plugin.is_done)
-                    continue
-                except DriverError as error:
-                    # Never connected: there is nothing to wait out.
-                    lost_at = time.monotonic() if self._is_decided else -_OUTAGE_SECONDS
-                    self._link_lost_at, self._link_error = self._link_lost_at or lost_at, str(error)
+                self._pin(NriPlugin(self.driver.store, self._machine, shared, self._on_connected))
             self._is_decided = True
             time.sleep(_CHECK_SECONDS if self.problem or not self._parts else _RECONNECT_SECONDS)
 
+    def _pin(self, plugin: NriPlugin) -> None:
+        socket = on_host(self._around.settings.host_root, self._around.settings.nri_socket)
+        try:
+            serve(socket, plugin.methods(), lambda: plugin.is_done() or self._is_static)
+        except DriverError as error:
+            # If it was never connected, there is nothing to wait out.
+            lost_at = time.monotonic() if self._is_decided else -_OUTAGE_SECONDS
+            self._link_lost_at, self._link_error = self._link_lost_at or lost_at, str(error)
+        self._connected_at = None
+
     def _should_pin(self) -> bool:
-        return bool(self._parts or self.driver.store.bookings.plans()) and not self._has_static_policy()
+        return bool(self._parts or self.driver.store.bookings.plans()) and not self._is_static
 
     def _on_connected(self) -> None:
         log.info("pinning containers through NRI")
-        self._link_lost_at, self._is_decided = None, True
-        self._review()
+        self._connected_at, self._is_decided = time.monotonic(), True
+        self.driver.publisher.refresh()
 
     def _machine(self) -> Machine:
         held = (grant.cpu_set for _, grant in self.driver.store.bookings.everywhere())
@@ -109,24 +105,27 @@ class CpuDriver(Collector):
     def _offer(self, layout: Layout) -> list[Device] | None:
         if not self._is_decided:
             return None
-        return [part.as_device() for part in self._parts if layout.sharing and not self.problem]
+        return [part.as_device() for part in self._parts if layout.sharing and not self._cause()]
 
     def _review(self) -> None:
-        with self._reviewing:
-            cause = self._cause()
-            problem = cause and f"The CPU pools are not offered: {cause}"
-            if problem != self.problem:
-                self.problem = problem
-                self.driver.use(CpuProvider(self._parts, problem))
-                if problem:
-                    self._around.events.warn_on_node("CPUPoolsUnusable", problem)
-            self.driver.publisher.refresh()
+        self._is_static, connected_at = self._has_static_policy(), self._connected_at
+        # A runtime can accept the plugin and drop it at once.
+        if connected_at and time.monotonic() - connected_at > _CHECK_SECONDS:
+            self._link_lost_at = None
+        cause = self._cause()
+        problem = cause and f"The CPU pools are not offered: {cause}"
+        if problem != self.problem:
+            self.problem = problem
+            self.driver.use(CpuProvider(self._parts, problem))
+            if problem:
+                self._around.events.warn_on_node("CPUPoolsUnusable", problem)
+        self.driver.publisher.refresh()
 
     def _cause(self) -> str | None:
         layout, lost_at = self.driver.publisher.layout, self._link_lost_at
         if not self._parts:
             return self._settings_error
-        if self._has_static_policy():
+        if self._is_static:
             return _STATIC_POLICY
         if lost_at is not None and time.monotonic() - lost_at > _OUTAGE_SECONDS:
             return (

@@ -45,7 +45,8 @@ class Daemon:
             lead=Lead(settings.plugin_dir(DRIVER_NAME)),
         )
         self._gpus = GpuDriver(around)
-        self._cpus = _start_cpus(around, self._gpus)
+        self._cpus = _start_cpus(around)
+        self._api_problem: str | None = "the API server has not answered yet"
         self._drivers: list[NodeDriver[Any]] = [each.driver for each in (self._gpus, self._cpus) if each]
         around.metrics.ready.set_function(lambda: self._readiness() is None)
         around.metrics.prepared.set_function(
@@ -79,12 +80,20 @@ class Daemon:
             sockets.enter_context(driver.serving())
 
     def _await_turn(self) -> bool:
-        """The kubelet prefers the newest plugin, so one that cannot use the GPUs must leave it to the old."""
+        """The kubelet prefers the newest plugin, so one that cannot work must leave it to the old one."""
         log.info("another plugin is at work on this node; this one leads once that has ended")
-        while not (self._around.lead.is_ours or self._gpus.inventory.gpus):
+        while self._reason_to_stand_by():
             if self._around.jobs.stop.wait(_STEP_SECONDS):
                 return False
         return True
+
+    def _reason_to_stand_by(self) -> str | None:
+        inventory = self._gpus.inventory
+        return (
+            None
+            if self._around.lead.is_ours
+            else self._api_problem or (None if inventory.gpus else inventory.problem)
+        )
 
     def _lead(self) -> None:
         self._around.lead.wait()
@@ -100,8 +109,9 @@ class Daemon:
             elif isinstance(news, Changed):
                 nodes = [] if news.deleted else [news.item]
             else:
-                log.debug("cannot watch the Node: %s", news)
+                self._api_problem = f"cannot watch its Node: {news}"
                 continue
+            self._api_problem = None
             metadata = nodes[0]["metadata"] if nodes else {}
             self._gpus.set_maintenance(is_in_maintenance(metadata.get("labels", {})))
             for driver in self._drivers:
@@ -111,7 +121,8 @@ class Daemon:
         return next(filter(None, (driver.liveness() for driver in self._drivers)), None)
 
     def _readiness(self) -> str | None:
-        return self._gpus.readiness() or (self._cpus.driver.readiness() if self._cpus else None)
+        cpus = self._cpus.driver.readiness() if self._cpus else None
+        return self._reason_to_stand_by() or self._gpus.readiness() or cpus
 
     def _examine(self) -> Json:
         from dra_gpu_driver.doctor.node import check_node
@@ -137,10 +148,10 @@ class Daemon:
         return {"findings": list(map(asdict, findings))}
 
 
-def _start_cpus(around: Surroundings, gpus: GpuDriver) -> "CpuDriver | None":
+def _start_cpus(around: Surroundings) -> "CpuDriver | None":
     """Also once the pools are gone from the settings, for the claims that they may have left."""
     if not (around.settings.cpu_pools or (around.settings.plugin_dir(CPU_DRIVER_NAME) / "claims").exists()):
         return None
     from dra_gpu_driver.node.cpus import CpuDriver
 
-    return CpuDriver(around, has_gpu_claims=bool(gpus.driver.store.bookings.plans()))
+    return CpuDriver(around)

@@ -106,6 +106,8 @@ class NodeDriver(Generic[G]):
 
     def lead(self) -> None:
         jobs = self._around.jobs
+        self.store.reread()
+        self.store.is_guest = False
         jobs.repeat(self.keep_files, _UPKEEP_SECONDS)
         jobs.start(self._sweeper.keep_sweeping)
         jobs.start(self.publisher.keep_watching)

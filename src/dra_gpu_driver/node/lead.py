@@ -34,6 +34,6 @@ class Lead:
 
 def remove_abandoned_sockets(pattern: Path) -> None:
     for socket in pattern.parent.glob(pattern.name):
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             if time.time() - socket.stat().st_mtime > _SETTLED_SECONDS and is_abandoned(socket):
                 socket.unlink()

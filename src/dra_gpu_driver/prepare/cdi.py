@@ -10,7 +10,7 @@ from dra_gpu_driver.model.devices import DRIVER_NAME, DeviceNode
 from dra_gpu_driver.model.grants import Access, Grant, Plan
 from dra_gpu_driver.model.inventory import NVIDIA_MAJOR, DriverFiles, Inventory
 from dra_gpu_driver.prepare.planning import missing_gpu
-from dra_gpu_driver.prepare.specs import CdiDevice, device_name, mount, render_spec, templates
+from dra_gpu_driver.prepare.specs import cdi_device, mount, render_spec, templates
 
 # No hook refreshes the loader's cache, so libraries go where it looks by itself: Red Hat's and Debian's.
 _LIBRARY_DIRS = ("/usr/lib64", f"/usr/lib/{platform.machine()}-linux-gnu")
@@ -39,8 +39,9 @@ class SpecRenderer:
     def render(self, plan: Plan[Grant], grant_dir: Path) -> bytes:
         """`grant_dir` is where the host has the claim's grant files, each named by its ID."""
         devices = [
-            CdiDevice(
-                device_name(plan, grant),
+            cdi_device(
+                plan,
+                grant,
                 grant.env(),
                 list(map(_node, self._grant_nodes(grant))),
                 list(self._grant_mounts(grant, grant_dir)),

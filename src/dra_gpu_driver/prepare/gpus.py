@@ -21,6 +21,8 @@ from dra_gpu_driver.prepare.provider import Rendered
 
 
 class GpuProvider:
+    chooses = False
+
     def __init__(
         self,
         inventory: Inventory,
@@ -40,8 +42,12 @@ class GpuProvider:
 
     def refuse_at_first_prepare(self, claim: Claim) -> None:
         refuse_overbooking(claim, self._gpus)
-        healthy = [gpu for gpu in self._inventory.gpus if gpu.uuid not in self._inventory.faults]
-        refuse_partial_all(claim, healthy, self._slots, self._class_selectors)
+        # Without taints a sick GPU is out of its class. That must not stop monitoring, nor shrink `All`.
+        is_admin = any(result.admin_access for result in claim.results)
+        expected = [
+            gpu for gpu in self._inventory.gpus if not (is_admin and gpu.uuid in self._inventory.faults)
+        ]
+        refuse_partial_all(claim, expected, self._slots, self._class_selectors)
 
     def refuse_if_held(self, plan: Plan[Grant], booked: Bookings[Grant]) -> None:
         own_ids = set(plan.grant_ids)

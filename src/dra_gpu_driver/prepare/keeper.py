@@ -1,14 +1,15 @@
 """Keeps the files of prepared claims whole, without a call from the kubelet and without the API server."""
 
 import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic
 
 from dra_gpu_driver.model.errors import ClaimError
 from dra_gpu_driver.model.grants import G
-from dra_gpu_driver.prepare.files import names_in
 from dra_gpu_driver.prepare.provider import Provider
-from dra_gpu_driver.prepare.store import RECORD, ClaimStore
+from dra_gpu_driver.prepare.store import ClaimStore
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ class Keeper(Generic[G]):
         if provider is not self._provider:
             self._provider, self._whole = provider, {}
         if self._store.has_released():
-            self._store.forget_ended()
+            with suppress(OSError):
+                self._store.forget_ended()
         uids = self._store.uids_with_files() | {plan.claim.uid for plan in self._store.bookings.plans()}
         self._whole = {uid: self._whole[uid] for uid in uids & self._whole.keys()}
         complaints = {}
@@ -38,8 +40,10 @@ class Keeper(Generic[G]):
             if self._whole.get(uid) == self._outline(uid):
                 continue
             try:
-                with self._store.locks.claim(uid):
+                with self._store.locks.claim(uid, wait=False):
                     self._restore(uid, provider)
+            except BlockingIOError:
+                continue  # a call is at work on it, and may be waiting for the API server
             except (OSError, ClaimError) as error:
                 complaints[uid] = str(error)
                 if complaints[uid] != self._complaints.get(uid):
@@ -67,9 +71,10 @@ class Keeper(Generic[G]):
         self._whole[uid] = self._outline(uid)
 
     def _outline(self, uid: str) -> object:
-        directory = self._store.directory(uid)
         try:
-            files = ((directory / RECORD).stat(), self._store.spec_path(uid).stat())
+            with os.scandir(self._store.directory(uid)) as entries:
+                return self._store.spec_path(uid).stat().st_size, {
+                    entry.name: entry.stat().st_size for entry in entries
+                }
         except OSError:
             return False
-        return frozenset(names_in(directory)), [(file.st_mtime_ns, file.st_size) for file in files]

@@ -22,8 +22,9 @@ class Locks:
         self._node_mutex = threading.Lock()
 
     @contextmanager
-    def claim(self, uid: str) -> Iterator[None]:
-        with self._locked(1 + int.from_bytes(hashlib.blake2b(uid.encode(), digest_size=7).digest())):
+    def claim(self, uid: str, *, wait: bool = True) -> Iterator[None]:
+        """Without `wait`, raises BlockingIOError if it is taken."""
+        with self._locked(1 + int.from_bytes(hashlib.blake2b(uid.encode(), digest_size=7).digest()), wait):
             yield
 
     @contextmanager
@@ -36,12 +37,14 @@ class Locks:
             yield changed_hands
 
     @contextmanager
-    def _locked(self, offset: int) -> Iterator[int]:
+    def _locked(self, offset: int, wait: bool = True) -> Iterator[int]:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             # Unlike lockf's, this kind belongs to the descriptor and not to the process.
             fcntl.fcntl(
-                descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
+                descriptor,
+                fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK,
+                struct.pack("hhqqq", fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0),
             )
             yield descriptor
         finally:

@@ -2,9 +2,10 @@
 
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Generic
 
@@ -39,6 +40,7 @@ class Preparer(Generic[G]):
         self._provider = provider
         self._node_name = node_name
         self._on_blocked = on_blocked
+        self._choosing = threading.Lock()
 
     def prepare(self, ref: ClaimRef, still_wanted: Callable[[], bool]) -> Plan[G]:
         """Safe to repeat: it restores lost files, and gives the same plan for the same allocation."""
@@ -69,12 +71,13 @@ class Preparer(Generic[G]):
         started, checked = time.monotonic(), False
         while True:
             try:
-                plan = provider.plan(claim, booked, directory)
-                if not checked:
-                    provider.refuse_at_first_prepare(claim)
-                    checked = True
-                refuse_if_held = partial(provider.refuse_if_held, plan, booked)
-                store.create(plan, provider.render(plan, directory), refuse_if_held)
+                with self._choosing if provider.chooses else nullcontext():
+                    plan = provider.plan(claim, booked, directory)
+                    if not checked:
+                        provider.refuse_at_first_prepare(claim)
+                        checked = True
+                    refuse_if_held = partial(provider.refuse_if_held, plan, booked)
+                    store.create(plan, provider.render(plan, directory), refuse_if_held)
             except StillHeldError as error:
                 waited = time.monotonic() - started
                 self._on_blocked([holder.uid for holder in error.holders if booked.get(holder.uid)])
@@ -106,6 +109,7 @@ def recover_plan(store: ClaimStore[G], provider: Provider[G], claim: Claim) -> P
         return recorded if recorded.grant_ids == grant_ids else None
     if (remembered := store.bookings.get(uid)) and remembered.grant_ids == grant_ids:
         return remembered
-    if any((store.directory(uid) / grant_id).exists() for grant_id in grant_ids):
+    traces = store.traces(uid)
+    if any(grant_id in traces for grant_id in grant_ids):
         return provider.plan(claim, store.bookings, store.directory(uid))
     return None

@@ -34,6 +34,9 @@ class Rendered(NamedTuple):
 class Provider(Protocol[G]):
     """The node's devices at one moment. It never changes, so no call can mix two states of the node."""
 
+    chooses: bool
+    """Whether a plan depends on what others hold. Plans that are made at once would then collide."""
+
     def plan(self, claim: Claim, booked: Bookings[G], directory: Path) -> Plan[G]:
         """Must give the plan whose files are in `directory`, if there was one."""
 

@@ -17,16 +17,22 @@ class CdiDevice(NamedTuple):
     mounts: list[Json]
 
 
-def device_name(plan: Plan[G], grant: G) -> str:
+def _device_name(plan: Plan[G], grant: G) -> str:
     return f"{plan.claim.uid}-{grant.id}"
 
 
 def cdi_device_id(driver: str, plan: Plan[G], grant: G) -> str:
-    return f"{driver}/claim={device_name(plan, grant)}"
+    return f"{driver}/claim={_device_name(plan, grant)}"
 
 
 def spec_file_name(driver: str, claim_uid: str) -> str:
     return f"{driver}-claim_{claim_uid}.json"
+
+
+def cdi_device(plan: Plan[G], grant: G, env: list[str], nodes: list[Json], mounts: list[Json]) -> CdiDevice:
+    # So that the spec alone can lead back to its claim.
+    origin = f"DRA_GRANT_{grant.id.upper()}_CLAIM={plan.claim}"
+    return CdiDevice(_device_name(plan, grant), [*env, origin], nodes, mounts)
 
 
 def render_spec(driver: str, devices: Sequence[CdiDevice], driver_edits: str = "{}") -> bytes:

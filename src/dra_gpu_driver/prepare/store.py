@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +44,8 @@ class ClaimStore(Generic[G]):
         self.claims_dir = plugin_dir / "claims"
         self.locks = Locks(plugin_dir / "claims.lock")
         self.bookings: Bookings[G] = Bookings()
+        self.is_guest = True
+        """While another plugin leads. An earlier release does not mark the lock when it books."""
         self._released_dir = plugin_dir / "released"
         self._cdi_dir = cdi_dir
         self._procfs_root = procfs_root
@@ -119,8 +122,13 @@ class ClaimStore(Generic[G]):
         """Which claim the files are of, also if the record is lost."""
         if plan := self.peek(uid):
             return plan.claim
+        return claim_named_in(self.traces(uid), uid)
+
+    def traces(self, uid: str) -> str:
+        """The text of the spec and the grant files, and the latters' names."""
         grants = (path for path in self.directory(uid).glob("*") if not path.suffix)
-        return next(filter(None, (claim_named_in(path.read_bytes(), uid) for path in grants)), None)
+        paths = filter(Path.is_file, (self.spec_path(uid), *grants))
+        return "\n".join(f"{path.name}\n{path.read_text(errors='replace')}" for path in paths)
 
     def create(self, plan: Plan[G], rendered: Rendered, refuse_if_held: Callable[[], None]) -> None:
         """For a claim that has no files. Leaves none if it fails."""
@@ -128,7 +136,7 @@ class ClaimStore(Generic[G]):
         try:
             draft = write_draft(record)
             with self.locks.node() as changed_hands:
-                if changed_hands:
+                if changed_hands or self.is_guest:
                     self.reread()
                 refuse_if_held()
                 draft.replace(record.path)
@@ -159,7 +167,10 @@ class ClaimStore(Generic[G]):
         directory = self.directory(uid)
         names = names_in(directory)
         for name in names - {RECORD}:
-            (directory / name).unlink()
+            try:
+                (directory / name).unlink()
+            except IsADirectoryError:
+                shutil.rmtree(directory / name)
         if RECORD in names:
             try:
                 (directory / RECORD).rename(self._released_dir / f"{uid}-{secrets.token_hex(4)}.json")
