@@ -28,12 +28,9 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python benchmarks/prepare.py
-	$(BIN)/python benchmarks/health.py
-	$(BIN)/python benchmarks/cpus.py
-	$(BIN)/python benchmarks/limiter.py
-	$(BIN)/python benchmarks/views.py
-	$(BIN)/python benchmarks/webhook.py
+	for name in prepare node health cpus limiter webhook views commands; do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 install: .venv/installed
 

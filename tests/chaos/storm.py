@@ -68,8 +68,8 @@ class Storm:
                 self.counts.update({"claims": CLAIMS_PER_POD, "force-deleted pods": int(is_forced)})
 
     def observe(self):
-        with self.checking():
-            while True:
+        while True:
+            with self.checking():
                 time.sleep(0.2)
                 # What is in two looks in a row has run together; one look can straddle an end and a start.
                 earlier, self.containers = self.containers, running_containers()

@@ -1,24 +1,37 @@
 """The `dra-gpu-driver` command. Each subcommand imports what it needs only when it runs."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import click
 
-from dra_gpu_driver.cli.convert import convert
-from dra_gpu_driver.cli.dashboard import dashboard
-from dra_gpu_driver.cli.demo import demo
-from dra_gpu_driver.cli.doctor import doctor
-from dra_gpu_driver.cli.lab import lab
-from dra_gpu_driver.cli.plugin import plugin
-from dra_gpu_driver.cli.simulate import simulate
-from dra_gpu_driver.cli.status import status
-from dra_gpu_driver.cli.webhook import webhook
-from dra_gpu_driver.cli.why import why
 from dra_gpu_driver.model.errors import DriverError
+
+# Each is the function of that name in the module of that name.
+_COMMANDS = (
+    "demo",
+    "status",
+    "why",
+    "doctor",
+    "convert",
+    "dashboard",
+    "plugin",
+    "webhook",
+    "lab",
+    "simulate",
+)
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return (
+            getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+        )
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -30,7 +43,6 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plugin, webhook, dashboard, status, why, doctor, convert, simulate, lab, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dra-gpu-driver")

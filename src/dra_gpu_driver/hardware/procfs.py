@@ -73,13 +73,13 @@ def opened(procfs_root: Path, pid: int) -> Iterator[Process]:
         os.close(directory_fd)
 
 
-def mounted_anywhere(procfs_root: Path, directory: Path) -> set[PurePosixPath]:
+def mounted_anywhere(procfs_root: Path, directory: Source) -> set[PurePosixPath]:
     """What any process has mounted from below `directory`."""
-    source, found, namespaces = source_of(directory), set(), set()
+    found, namespaces = set(), set()
     for entry in procfs_root.glob("[0-9]*"):
         with suppress(OSError), opened(procfs_root, int(entry.name)) as process:
             if (namespace := process.mount_namespace()) not in namespaces:
-                found |= process.mounted_from(source)
+                found |= process.mounted_from(directory)
                 namespaces.add(namespace or entry)
     return found
 

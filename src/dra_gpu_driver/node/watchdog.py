@@ -66,7 +66,7 @@ class Watchdog:
         if not (plans := self._store.bookings.plans()):
             self.latest = Round()
             return
-        claims = procfs.source_of(self._store.claims_dir)
+        claims = self._store.claims_source
         self._judge.gpu_memory_bytes = {gpu.uuid: gpu.memory_bytes for gpu in gpus}
         grants = {grant.id: grant for plan in plans for grant in plan.grants}
         owners = {grant.id: plan.claim for plan in plans for grant in plan.grants}

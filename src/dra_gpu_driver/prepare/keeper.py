@@ -1,5 +1,6 @@
 """Keeps the files of prepared claims whole, without a call from the kubelet and without the API server."""
 
+import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from dra_gpu_driver.prepare.provider import Provider
 from dra_gpu_driver.prepare.store import ClaimStore
 
 log = logging.getLogger(__name__)
+
+# A lost spec or directory shows at once. Looking into every directory each time would keep a full node busy.
+_OUTLINES_PER_CHECK = 16
 
 
 class Keeper(Generic[G]):
@@ -28,17 +32,23 @@ class Keeper(Generic[G]):
 
     def check(self, provider: Provider[G]) -> None:
         """Reads only the files of claims that look different, unless the provider is a new one."""
+        store = self._store
         if provider is not self._provider:
             self._provider, self._whole = provider, {}
-        if self._store.has_released():
+        if store.has_released():
             with suppress(OSError):
-                self._store.forget_ended()
-        uids = self._store.uids_with_files() | {plan.claim.uid for plan in self._store.bookings.plans()}
-        self._whole = {uid: self._whole[uid] for uid in uids & self._whole.keys()}
+                store.forget_ended()
+        with_record, with_spec = store.uids_with_directory(), store.uids_with_spec()
+        self._whole = {
+            uid: outline for uid, outline in self._whole.items() if uid in with_record and uid in with_spec
+        }
+        for uid in list(itertools.islice(self._whole, _OUTLINES_PER_CHECK)):
+            if self._whole.pop(uid) == (outline := self._outline(uid)):
+                self._whole[uid] = outline  # to the end of the queue
         complaints = {}
-        for uid in uids:
-            if self._whole.get(uid) == self._outline(uid):
-                continue
+        for uid in (
+            with_record | with_spec | {plan.claim.uid for plan in store.bookings.plans()}
+        ) - self._whole.keys():
             try:
                 with self._store.locks.claim(uid, wait=False):
                     self._restore(uid, provider)

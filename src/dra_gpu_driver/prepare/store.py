@@ -5,10 +5,11 @@ import secrets
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Generic
 
-from dra_gpu_driver.hardware.procfs import mounted_anywhere
+from dra_gpu_driver.hardware.procfs import Source, mounted_anywhere, source_of
 from dra_gpu_driver.model.claims import ClaimRef, Json
 from dra_gpu_driver.model.errors import ClaimError
 from dra_gpu_driver.model.grants import G, Plan, claim_named_in
@@ -57,14 +58,24 @@ class ClaimStore(Generic[G]):
                 directory.mkdir(parents=True, exist_ok=True)
         self.reread()
 
+    @cached_property
+    def claims_source(self) -> Source:
+        return source_of(self.claims_dir)
+
     def directory(self, uid: str) -> Path:
         return self.claims_dir / uid
 
-    def uids_with_files(self) -> set[str]:
+    def uids_with_directory(self) -> set[str]:
+        return set(filter(is_dns_label, names_in(self.claims_dir)))
+
+    def uids_with_spec(self) -> set[str]:
+        """Or with the draft of one."""
         before, _, after = spec_file_name(self.driver, "/").partition("/")
         specs = (name for name in names_in(self._cdi_dir) if name.startswith(before))
-        uids = names_in(self.claims_dir) | {name.removeprefix(before).partition(after)[0] for name in specs}
-        return set(filter(is_dns_label, uids))
+        return set(filter(is_dns_label, (name.removeprefix(before).partition(after)[0] for name in specs)))
+
+    def uids_with_files(self) -> set[str]:
+        return self.uids_with_directory() | self.uids_with_spec()
 
     def has_files(self, uid: str) -> bool:
         return self.directory(uid).exists() or self.spec_path(uid).exists()
@@ -87,7 +98,7 @@ class ClaimStore(Generic[G]):
 
     def grants_in_use(self) -> set[tuple[str, ...]]:
         """The claim's UID and the file's name, for all that any container has mounted."""
-        return {path.parts for path in mounted_anywhere(self._procfs_root, self.claims_dir)}
+        return {path.parts for path in mounted_anywhere(self._procfs_root, self.claims_source)}
 
     def forget_ended(self) -> None:
         """Free what was unprepared, where its containers have ended."""

@@ -151,9 +151,13 @@ enum listing { NO_ANSWER, NOT_LISTED, LISTED };
 enum listing nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes);
 bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent);
 
-/* pools.c */
+/* graphs.c */
 extern atomic_bool any_graph_memory;
 status back_graph(handle graph, handle stream);
+
+/* pools.c */
+/* Waits for the stream first: the driver can trim only what the host has seen to be freed. */
+void trim_after(handle stream, struct gpu *gpu);
 void note_uncharged_free(void);
 void update_caches(void);
 

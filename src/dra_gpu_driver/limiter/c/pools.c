@@ -1,9 +1,8 @@
-/* Pools and graphs keep memory after it is freed. They are charged what the driver says that they reserve. */
+/* A pool keeps memory after it is freed, so it is charged what the driver says that it reserves. */
 #include <stdlib.h>
 
 #include "limiter.h"
 
-atomic_bool any_graph_memory;
 static atomic_bool any_pools;
 /* An allocation that outlives its pool counts as overhead, so only a measurement shows that it was freed. */
 static atomic_bool any_orphans, orphan_may_be_freed;
@@ -112,8 +111,7 @@ status cuMemPoolDestroy(handle pool) {
 /* A captured allocation only adds a node to a graph, and the stream must be asked nothing else meanwhile. */
 static bool is_captured(handle stream) { return is_capturing(stream) && (any_graph_memory = true); }
 
-/* The driver can trim only what the host has seen to be freed. */
-static void trim_after(handle stream, struct gpu *gpu) {
+void trim_after(handle stream, struct gpu *gpu) {
     RELAX_CAPTURE();
     DRIVER(cuStreamSynchronize)(stream);
     trim(gpu);
@@ -166,58 +164,3 @@ DEFINE_BOTH(DEFINE_ALLOCATE, cuMemAllocAsync)
                                    : allocate(memory, bytes, pool, stream);    \
     }
 DEFINE_BOTH(DEFINE_ALLOCATE_FROM, cuMemAllocFromPoolAsync)
-
-/* Graphs */
-
-status cuGraphAddMemAllocNode(handle *node, handle graph, const handle *after, size_t count, void *parameters) {
-    any_graph_memory = true;
-    return DRIVER(cuGraphAddMemAllocNode)(node, graph, after, count, parameters);
-}
-
-status cuGraphAddNode(handle *node, handle graph, const handle *after, size_t count, int *type) {
-    any_graph_memory |= type && *type == NODE_ALLOCATES;
-    return DRIVER(cuGraphAddNode)(node, graph, after, count, type);
-}
-
-#define DEFINE_ADD_NODE(name)                                                                                  \
-    status name(handle *node, handle graph, const handle *after, const void *edges, size_t count, int *type) { \
-        any_graph_memory |= type && *type == NODE_ALLOCATES;                                                   \
-        return DRIVER(name)(node, graph, after, edges, count, type);                                           \
-    }
-DEFINE_ADD_NODE(cuGraphAddNode_v2)
-DEFINE_ADD_NODE(cuGraphAddNode_v3)
-
-/* An upload backs a graph's allocations without running it, so what it needs shows while it can be refused. */
-status back_graph(handle graph, handle stream) {
-    uint64_t held_before[MAX_DEVICES];
-    struct gpu *gpus = granted_gpus(), *gpu;
-    int count = 0;
-    for (gpu = gpus; gpu && count < MAX_DEVICES; gpu = gpu->next)
-        held_before[count++] = held_bytes(gpu);
-    /* The second time, the caches have been emptied. */
-    for (int attempt = 0; attempt < 2; attempt++) {
-        status result = DRIVER(cuGraphUpload)(graph, stream);
-        struct gpu *over = NULL;
-        gpu = gpus;
-        for (int i = 0; result == OK && i < count; i++, gpu = gpu->next) {
-            update(gpu->unlimited ? NULL : gpu, CACHES_ONLY);
-            over = grew_past_limit(gpu, held_before[i]) ? gpu : over;
-        }
-        if (!over)
-            return result;
-        trim_after(stream, over);
-    }
-    return OUT_OF_MEMORY;
-}
-
-#define DEFINE_UPLOAD(name, null_stream) \
-    status name(handle graph, handle stream) { return back_graph(graph, stream ?: null_stream); }
-DEFINE_BOTH(DEFINE_UPLOAD, cuGraphUpload)
-
-status cuDeviceGraphMemTrim(int device) {
-    struct gpu *gpu;
-    status result = DRIVER(cuDeviceGraphMemTrim)(device) ?: gpu_of_device(device, &gpu);
-    if (result == OK)
-        update(gpu, CACHES_ONLY);
-    return result;
-}
