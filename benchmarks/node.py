@@ -119,7 +119,7 @@ class Node:
         return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
     def api_calls(self):
-        """By the API server's own count. In this lab only the plugin and this script touch these resources."""
+        """By the API server's own count. Here only the plugin and this script use these resources."""
         counts = Counter()
         for line in self.api.text("/metrics", 10).splitlines():
             found = re.match(COUNTER, line)
