@@ -8,6 +8,7 @@ from dra_gpu_driver.admission.facts import Facts, RefusalError
 from dra_gpu_driver.admission.inventory import Inventory
 from dra_gpu_driver.model.claims import Json, parse_claim
 from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.prepare.completeness import could_ever_fit
 
 
 def check_allocation(item: Json, facts: Facts, inventory: Inventory) -> None:
@@ -23,7 +24,7 @@ def check_allocation(item: Json, facts: Facts, inventory: Inventory) -> None:
             for each in inventory.slices(DRIVER_NAME)
             if each.pool == node
             for device in each.matching([*class_selectors, *request.selectors])
-            if all(amount <= device.capacity.get(name, -1) for name, amount in request.capacity.items())
+            if could_ever_fit(request, device)
         }
         if missing := matching - {result.device for result in results}:
             raise RefusalError(

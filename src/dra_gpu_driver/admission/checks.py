@@ -6,8 +6,6 @@ from fractions import Fraction
 
 from dra_gpu_driver.admission.facts import (
     ADMIN_CLASS,
-    CPU,
-    CPU_DRIVER,
     CPU_KINDS,
     GPU_CLASS,
     SHARED_CLASS,
@@ -18,6 +16,7 @@ from dra_gpu_driver.admission.facts import (
 )
 from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, asks, dig
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import whole_name
 from dra_gpu_driver.model.quantity import MIB
@@ -64,7 +63,7 @@ def config_mistakes(owner: Json) -> Iterator[str]:
     """`owner` is a claim's `devices` or a class's spec."""
     for config in owner.get("config") or ():
         opaque = dig(config, "opaque")
-        if opaque.get("driver") in (DRIVER_NAME, CPU_DRIVER) and opaque.get("parameters"):
+        if opaque.get("driver") in (DRIVER_NAME, CPU_DRIVER_NAME) and opaque.get("parameters"):
             fields = sorted(set(opaque["parameters"]) - {"apiVersion", "kind"}) or opaque["parameters"]
             example = "{memory: 4Gi, compute: 25}" if opaque["driver"] == DRIVER_NAME else "{cpu: 2}"
             yield (

@@ -1,13 +1,13 @@
 """Checks a DeviceClass."""
 
 from dra_gpu_driver.admission.checks import config_mistakes, refuse
-from dra_gpu_driver.admission.facts import CPU_DRIVER
-from dra_gpu_driver.admission.inventory import PLACEHOLDER, Inventory, selects
+from dra_gpu_driver.admission.inventory import Inventory, selects
 from dra_gpu_driver.model.claims import Json, parse_selectors
-from dra_gpu_driver.model.devices import DRIVER_NAME, Device
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
+from dra_gpu_driver.model.devices import DRIVER_NAME, Device, DeviceType
 
-_USUAL_TYPES = {DRIVER_NAME: "gpu", CPU_DRIVER: "exclusive"}
-_BARE_PLACEHOLDER = Device(PLACEHOLDER, {"type": PLACEHOLDER}, {}, shareable=True)
+_USUAL_TYPES = {DRIVER_NAME: DeviceType.GPU, CPU_DRIVER_NAME: Mode.EXCLUSIVE}
+_BARE_PLACEHOLDER = Device("", {"type": DeviceType.PLACEHOLDER.value}, {}, shareable=True)
 
 
 def check_class(spec: Json, inventory: Inventory) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
-from dra_gpu_driver.admission.facts import CPU, CPU_KINDS, Facts, Kind, RefusalError
+from dra_gpu_driver.admission.facts import CPU_KINDS, Facts, Kind, RefusalError
 from dra_gpu_driver.admission.specs import Container, amount_of, asks, containers, dig, make
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU
 
 
 @dataclass(frozen=True)

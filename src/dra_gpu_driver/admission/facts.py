@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
+from dra_gpu_driver.model.devices import DRIVER_NAME, DeviceType
 from dra_gpu_driver.model.errors import DriverError
 
-CPU_DRIVER = "cpu.dra.internal"
-CPU = "cpu"
 GPU_CLASS = DRIVER_NAME
 ADMIN_CLASS = f"admin.{DRIVER_NAME}"
 MIG_CLASS = "mig.dra.internal"
-EXCLUSIVE_CLASS = f"exclusive.{CPU_DRIVER}"
-SHARED_CLASS = f"shared.{CPU_DRIVER}"
+EXCLUSIVE_CLASS = f"{Mode.EXCLUSIVE}.{CPU_DRIVER_NAME}"
+SHARED_CLASS = f"{Mode.SHARED}.{CPU_DRIVER_NAME}"
 UUID_ATTRIBUTE = f"{DRIVER_NAME}/uuid"
 
 
@@ -78,9 +77,9 @@ class Facts:
         selectors = " ".join(self.class_selectors(class_name) or ())
         wanted = {text for negated, text in _WANTED_TEXT.findall(selectors) if not negated}
         if DRIVER_NAME in wanted:
-            return Kind.MIG if "mig" in wanted and "gpu" not in wanted else Kind.GPU
-        if CPU_DRIVER not in wanted:
+            return Kind.MIG if DeviceType.MIG in wanted and DeviceType.GPU not in wanted else Kind.GPU
+        if CPU_DRIVER_NAME not in wanted:
             return Kind.FOREIGN
-        if ("exclusive" in wanted) == ("shared" in wanted):
+        if (Mode.EXCLUSIVE in wanted) == (Mode.SHARED in wanted):
             return Kind.ANY_CPU
-        return Kind.EXCLUSIVE_CPU if "exclusive" in wanted else Kind.SHARED_CPU
+        return Kind.EXCLUSIVE_CPU if Mode.EXCLUSIVE in wanted else Kind.SHARED_CPU

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from dra_gpu_driver.admission.facts import CPU_DRIVER, GpuSize
+from dra_gpu_driver.admission.facts import GpuSize
 from dra_gpu_driver.model.claims import Json
-from dra_gpu_driver.model.devices import DRIVER_NAME, MEMORY, SLOTS, Attribute, Device, Version
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
+from dra_gpu_driver.model.devices import DRIVER_NAME, MEMORY, SLOTS, Attribute, Device, DeviceType, Version
 from dra_gpu_driver.model.errors import ClaimError
 from dra_gpu_driver.model.quantity import parse_quantity
 from dra_gpu_driver.selectors.matcher import Matcher
 
-PLACEHOLDER = "placeholder"
 _REMEMBERED_SELECTORS = 64
 
 _matcher = lru_cache(maxsize=256)(Matcher)
@@ -50,7 +50,7 @@ def parse_slice(item: Json) -> Slice:
     real: list[Json] = []
     placeholders: list[Json] = []
     for device in spec.get("devices") or ():
-        is_placeholder = device.get("attributes", {}).get("type") == {"string": PLACEHOLDER}
+        is_placeholder = device.get("attributes", {}).get("type") == {"string": DeviceType.PLACEHOLDER}
         (placeholders if is_placeholder else real).append(device)
     placeholder = _parse_device(placeholders[0]) if placeholders else None
     return Slice(spec["driver"], spec["pool"]["name"], list(map(_parse_device, real)), placeholder)
@@ -86,7 +86,7 @@ class Inventory:
 
     def cpus_per_unit(self, selectors: Sequence[str], *, every_device: bool) -> int:
         most = 1
-        for each in self.slices(CPU_DRIVER):
+        for each in self.slices(CPU_DRIVER_NAME):
             threads = list(map(_threads_per_unit, each.matching(selectors)))
             most = max(most, sum(threads) if every_device else max(threads, default=1))
         return most
@@ -94,4 +94,4 @@ class Inventory:
 
 def _threads_per_unit(device: Device) -> int:
     threads = device.attributes.get("threadsPerCore")
-    return threads if isinstance(threads, int) and device.attributes.get("type") == "exclusive" else 1
+    return threads if isinstance(threads, int) and device.attributes.get("type") == Mode.EXCLUSIVE else 1

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dra_gpu_driver.admission.facts import CPU_DRIVER, Facts
+from dra_gpu_driver.admission.facts import Facts
 from dra_gpu_driver.admission.inventory import Inventory, parse_slice
 from dra_gpu_driver.admission.specs import claim_spec_of, dig
 from dra_gpu_driver.kube.api import RESOURCE_API, Api
 from dra_gpu_driver.kube.mirror import Mirror
 from dra_gpu_driver.model.claims import Json, parse_selectors
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.model.names import is_dns_subdomain
 
@@ -43,7 +44,7 @@ class ClusterView:
             driver: Mirror(
                 api, RESOURCE_API, "resourceslices", parse_slice, fieldSelector=f"spec.driver={driver}"
             )
-            for driver in (DRIVER_NAME, CPU_DRIVER)
+            for driver in (DRIVER_NAME, CPU_DRIVER_NAME)
         }
         self.inventory = Inventory(lambda driver: self._slices[driver].values())
         self._mirrors: list[Mirror[Any]] = [

@@ -24,7 +24,7 @@ def refuse_partial_all(
             for gpu in gpus
             if gpu.divisible and gpu.device_name not in given
         ]
-        candidates = [device for device in absent if _could_ever_fit(request, device)]
+        candidates = [device for device in absent if could_ever_fit(request, device)]
         if not candidates:
             continue
         from dra_gpu_driver.selectors.matcher import Matcher
@@ -34,7 +34,7 @@ def refuse_partial_all(
             raise _refusal(results, missing)
 
 
-def _could_ever_fit(request: Request, device: Device) -> bool:
+def could_ever_fit(request: Request, device: Device) -> bool:
     """Amounts also select: a GPU that is too small even when idle does not match."""
     return all(amount <= device.capacity.get(name, -1) for name, amount in request.capacity.items())
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from dra_gpu_driver.admission.facts import (
-    CPU,
     EXCLUSIVE_CLASS,
     GPU_CLASS,
     UUID_ATTRIBUTE,
@@ -22,6 +21,7 @@ from dra_gpu_driver.admission.specs import (
     selector,
 )
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU
 from dra_gpu_driver.model.devices import COMPUTE, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import MAX_WHOLE_NAME_LENGTH, whole_name
 from dra_gpu_driver.model.quantity import MIB

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from dra_gpu_driver.admission.facts import RefusalError
+from dra_gpu_driver.admission.facts import MIG_CLASS, RefusalError
 from dra_gpu_driver.admission.legacy.needs import Context, GpuNeed, System, memory_mib
 from dra_gpu_driver.model.devices import DRIVER_NAME
 
@@ -53,7 +53,7 @@ def _check_annotations(context: Context) -> None:
     if "hami-core" not in mode:
         raise RefusalError(
             f"the annotation {_MODE} is {mode[:20]!r}, but only hami-core shares can be converted. Remove "
-            "it, or write a claim: MIG devices have the class mig.dra.internal."
+            f"it, or write a claim: MIG devices have the class {MIG_CLASS}."
         )
     for name in _POLICIES:
         policy = context.annotations.get(name, "")
