@@ -112,6 +112,12 @@ def test_shares_that_are_tied_to_one_gpu_stay_together():
     assert as_meant(tied, facts()) == tied
 
 
+def test_a_negative_count_does_not_get_a_huge_one_split():
+    written = spec(request("a", count=1000, memory="1Gi"), request("b", count=-1000))
+
+    assert as_meant(written, facts()) == written
+
+
 def test_a_name_with_no_room_for_its_parts_is_refused():
     with pytest.raises(RefusalError, match="Shorten it to 54"):
         as_meant(spec(request("x" * 55, count=2, memory="1Gi")), facts())

@@ -37,7 +37,8 @@ class Ask:
 
     @property
     def count(self) -> int:
-        return int(self.body.get("count") or 1)
+        """Never negative, or it could hide a huge one in a sum."""
+        return max(1, int(self.body.get("count") or 1))
 
     @property
     def selectors(self) -> list[str]:
