@@ -42,6 +42,9 @@ def choice(*alternatives):
         (request(admin=True, compute=101), "from 0 to 100"),
         (request(device_class=SHARED, cpus=1), "Write `cpu`"),
         (request(device_class=SHARED, cpu=0), "asks for nothing"),
+        (request(device_class=SHARED, cpu="5m"), "at least `cpu: 10m`"),
+        (request(device_class=SHARED, all=True), "cannot promise All"),
+        (request(device_class=EXCLUSIVE, admin=True), "do not offer adminAccess"),
         (choice(alternative("a"), alternative("b", memory=0)), "request gpu/b:"),
         (choice(alternative("a"), alternative("b", count=40)), "40 devices"),
     ],
@@ -82,6 +85,19 @@ def test_warnings():
 
     assert f"Did you mean {DRIVER}?" in misspelt
     assert "one GPU twice" in three
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        (request(device_class=EXCLUSIVE), "no node offers its CPU pools"),
+        (request(device_class="mig.dra.internal", memory="20Gi"), "its amounts are dropped"),
+    ],
+)
+def test_what_sharing_being_off_does_is_told(asked, words):
+    (warning,) = warnings_on_meaning(spec(asked), facts(sharing=False))
+
+    assert words in warning
 
 
 @pytest.mark.parametrize(

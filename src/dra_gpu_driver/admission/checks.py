@@ -15,6 +15,7 @@ from dra_gpu_driver.admission.facts import (
     RefusalError,
 )
 from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, asks, dig
+from dra_gpu_driver.cpu.provider import MIN_MILLICPUS
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
@@ -76,6 +77,10 @@ def config_mistakes(owner: Json) -> Iterator[str]:
 def _mistakes(ask: Ask, kind: Kind) -> Iterator[str]:
     if ask.class_name == ADMIN_CLASS and not ask.is_admin:
         yield f"{ADMIN_CLASS} also holds GPUs that are out of service. Use {GPU_CLASS}, or set adminAccess."
+    if kind in CPU_KINDS and ask.wants_all:
+        yield "CPU pools cannot promise All. Remove allocationMode, and ask for an amount such as `cpu: 2`."
+    if kind in CPU_KINDS and ask.is_admin:
+        yield "CPU pools do not offer adminAccess. Remove it."
     known = _CAPACITIES.get(kind)
     if known is None:
         return
@@ -113,6 +118,8 @@ def _amount_problem(name: str, amount: Fraction, kind: Kind) -> str | None:
         return "is not a whole number. Leave it out to take one slot."
     if kind is Kind.EXCLUSIVE_CPU and not is_whole:
         return f"is not a number of whole cores. Round it up, or use the class {SHARED_CLASS}."
+    if name == CPU and amount * 1000 < MIN_MILLICPUS:
+        return f"is less time than the kernel can give. Write at least `cpu: {MIN_MILLICPUS}m`."
     return None
 
 

@@ -46,12 +46,12 @@ def _costs(claims: Mapping[str, Json], facts: Facts) -> dict[tuple[str, str], _C
     for claim, spec in claims.items():
         for ask in asks(spec):
             kind = facts.kind_of(ask.class_name)
-            if kind not in CPU_KINDS or ask.is_admin:
+            if kind not in CPU_KINDS:
                 continue
             cpus = ask.amounts.get(CPU, Fraction(1)) * ask.count
-            if kind is not Kind.SHARED_CPU or ask.wants_all:
+            if kind is not Kind.SHARED_CPU:
                 selectors = [*(facts.class_selectors(ask.class_name) or ()), *ask.selectors]
-                cpus *= facts.supply.cpus_per_unit(selectors, every_device=ask.wants_all)
+                cpus *= facts.supply.cpus_per_unit(selectors)
             other = costs.get((claim, ask.request), _Cost(cpus, kind))
             costs[claim, ask.request] = _Cost(
                 max(cpus, other.cpus), kind if kind is other.kind else Kind.ANY_CPU

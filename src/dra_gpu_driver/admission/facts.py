@@ -56,7 +56,7 @@ class Supply(Protocol):
     def gpu_sizes(self, selectors: Sequence[str]) -> set[GpuSize]:
         """Of the shareable GPUs that match. Empty if none is known."""
 
-    def cpus_per_unit(self, selectors: Sequence[str], *, every_device: bool) -> int:
+    def cpus_per_unit(self, selectors: Sequence[str]) -> int:
         """The most logical CPUs that `cpu: 1` of the matching pools can take from a node."""
 
 

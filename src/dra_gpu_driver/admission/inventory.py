@@ -84,12 +84,9 @@ class Inventory:
         }
         return {GpuSize(*size) for size in sizes}
 
-    def cpus_per_unit(self, selectors: Sequence[str], *, every_device: bool) -> int:
-        most = 1
-        for each in self.slices(CPU_DRIVER_NAME):
-            threads = list(map(_threads_per_unit, each.matching(selectors)))
-            most = max(most, sum(threads) if every_device else max(threads, default=1))
-        return most
+    def cpus_per_unit(self, selectors: Sequence[str]) -> int:
+        pools = (device for each in self.slices(CPU_DRIVER_NAME) for device in each.matching(selectors))
+        return max(map(_threads_per_unit, pools), default=1)
 
 
 def _threads_per_unit(device: Device) -> int:

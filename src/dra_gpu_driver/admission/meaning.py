@@ -4,6 +4,7 @@ from copy import deepcopy
 
 from dra_gpu_driver.admission.facts import (
     ADMIN_CLASS,
+    CPU_KINDS,
     GPU_CLASS,
     UUID_ATTRIBUTE,
     Facts,
@@ -14,6 +15,8 @@ from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, add_once, asks, cap
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.devices import COMPUTE, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import MAX_WHOLE_NAME_LENGTH, part_names
+
+NO_CPU_POOLS = "no node offers its CPU pools"
 
 
 def as_meant(claim_spec: Json, facts: Facts) -> Json:
@@ -48,19 +51,23 @@ def warnings_on_meaning(claim_spec: Json, facts: Facts) -> list[str]:
     warnings = []
     for ask in asks(claim_spec):
         kind = facts.kind_of(ask.class_name)
-        if kind in (Kind.FOREIGN, Kind.MIG) or ask.is_admin or not ask.written_amounts:
+        if kind is Kind.FOREIGN or ask.is_admin:
             continue
-        if not facts.sharing:
-            warnings.append(
-                f"request {ask.name}: sharing is off in this cluster, so its amounts are dropped and it gets "
-                "whole devices. Turn on the feature gate DRAConsumableCapacity."
+        if not facts.sharing and (kind in CPU_KINDS or ask.written_amounts):
+            outcome = (
+                NO_CPU_POOLS if kind in CPU_KINDS else "its amounts are dropped and it gets any whole device"
             )
+            warnings.append(f"request {ask.name}: {without_sharing(outcome)}")
         elif kind is Kind.GPU and ask.name != ask.request and ask.count > 2 and MEMORY in ask.written_amounts:
             warnings.append(
                 f"request {ask.name}: before Kubernetes 1.36, an alternative with more than two shares may "
                 "get one GPU twice. Use `exactly` to rule that out."
             )
     return warnings
+
+
+def without_sharing(outcome: str) -> str:
+    return f"sharing is off in this cluster, so {outcome}. Turn on the feature gate DRAConsumableCapacity."
 
 
 def split(devices: Json, name: str, count: int) -> None:

@@ -11,7 +11,7 @@ from dra_gpu_driver.admission.facts import (
     RefusalError,
 )
 from dra_gpu_driver.admission.legacy.needs import CpuNeed, GpuNeed
-from dra_gpu_driver.admission.meaning import split
+from dra_gpu_driver.admission.meaning import NO_CPU_POOLS, split, without_sharing
 from dra_gpu_driver.admission.specs import (
     MAX_ALTERNATIVES,
     MAX_DEVICES,
@@ -62,7 +62,7 @@ def assign_requests(needs: Sequence[tuple[Container, Need]]) -> tuple[dict[str, 
 
 
 def cpu_claim(requests: Mapping[str, CpuNeed], facts: Facts) -> Json:
-    _require_sharing(facts, "its cores would silently become a whole pool")
+    _require_sharing(facts, NO_CPU_POOLS)
     bodies = {name: _body(EXCLUSIVE_CLASS, (), {CPU: str(need.cores)}) for name, need in requests.items()}
     return {"devices": {"requests": [{"name": name, "exactly": body} for name, body in bodies.items()]}}
 
@@ -143,7 +143,4 @@ def _mib_text(mib: int) -> str:
 
 def _require_sharing(facts: Facts, consequence: str) -> None:
     if not facts.sharing:
-        raise RefusalError(
-            f"sharing is off in this cluster, so {consequence}. Turn on the feature gate "
-            "DRAConsumableCapacity."
-        )
+        raise RefusalError(without_sharing(consequence))

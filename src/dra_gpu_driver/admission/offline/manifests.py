@@ -32,7 +32,7 @@ class AssumedSupply:
     def gpu_sizes(self, selectors: Sequence[str]) -> set[GpuSize]:
         return {GpuSize(size, self.slots) for size in self.memory_bytes or [0]}
 
-    def cpus_per_unit(self, selectors: Sequence[str], *, every_device: bool) -> int:
+    def cpus_per_unit(self, selectors: Sequence[str]) -> int:
         return self.threads_per_core
 
 
