@@ -187,6 +187,19 @@ def test_a_cpu_request_is_charged_once_and_never_lowered():
     assert (capped["limits"]["cpu"], "raised from 1" in warning) == ("4", True)
 
 
+@pytest.mark.parametrize(("init_cpus", "expected"), [("1", "4500m"), ("6", "6500m")])
+def test_a_pods_own_cpu_amounts_keep_up_with_its_containers(init_cpus, expected):
+    def asking(name, cpus, **fields):
+        return container(name, resources={"requests": {"cpu": cpus}}, **fields)
+
+    first = [asking("sidecar", "500m", restartPolicy="Always"), asking("init", init_cpus)]
+    item = pod("x", initContainers=first, resources={"limits": {"cpu": "2"}})
+
+    add_cpu_requests(item, {"x": spec(request(device_class=EXCLUSIVE, cpu=2))}, facts(threads_per_core=2))
+
+    assert item["spec"]["resources"] == {"requests": {"cpu": expected}, "limits": {"cpu": expected}}
+
+
 @pytest.mark.parametrize(
     ("asked", "is_tenant", "rule"),
     [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from dra_gpu_driver.admission.facts import CPU_KINDS, Facts, Kind, RefusalError
-from dra_gpu_driver.admission.specs import Container, amount_of, asks, containers, dig, make
+from dra_gpu_driver.admission.specs import amount_of, asks, containers, dig, make
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.cpus import CPU
 
@@ -23,6 +23,7 @@ def add_cpu_requests(pod: Json, claims: Mapping[str, Json], facts: Facts) -> lis
     costs = _costs(claims, facts)
     warnings: list[str] = []
     charged: set[tuple[str, str]] = set()
+    uses_a_pool = False
     for container in containers(pod) if costs else ():
         uses = dig(container.body, "resources").get("claims") or ()
         named = {(use.get("name"), use.get("request") or None) for use in uses}
@@ -37,7 +38,12 @@ def add_cpu_requests(pod: Json, claims: Mapping[str, Json], facts: Facts) -> lis
             used -= charged
             charged |= used
         if used:
-            warnings += _raise_to(container, sum((costs[key].cpus for key in used), Fraction()))
+            cpus = sum((costs[key].cpus for key in used), Fraction())
+            warnings += _raise_to(container.body, cpus, f"container {container.name}")
+            uses_a_pool = True
+    # The API server refuses a pod whose own amounts are below its containers'.
+    if uses_a_pool and any(CPU in dig(pod, "spec", "resources", each) for each in ("requests", "limits")):
+        warnings += _raise_to(pod["spec"], _most_at_once(pod), "the pod")
     return warnings
 
 
@@ -59,14 +65,33 @@ def _costs(claims: Mapping[str, Json], facts: Facts) -> dict[tuple[str, str], _C
     return costs
 
 
-def _raise_to(container: Container, cpus: Fraction) -> list[str]:
+def _most_at_once(pod: Json) -> Fraction:
+    """An init container runs beside the sidecars before it, and the app containers beside all of them."""
+    apps = sidecars = peak = Fraction()
+    for container in containers(pod):
+        cpus = _requested(container.body)
+        if container.is_app:
+            apps += cpus
+        elif container.runs_first:
+            peak = max(peak, sidecars + cpus)
+        else:
+            sidecars += cpus
+    return max(peak, sidecars + apps)
+
+
+def _requested(owner: Json) -> Fraction:
+    """Where only a limit is given, the request defaults to it."""
+    amounts = dig(owner, "resources", "limits") | dig(owner, "resources", "requests")
+    return amount_of(CPU, amounts.get(CPU, 0))
+
+
+def _raise_to(owner: Json, cpus: Fraction, place: str) -> list[str]:
+    """`owner` is a container, or a pod's spec."""
     text = str(cpus) if cpus.denominator == 1 else f"{math.ceil(cpus * 1000)}m"
-    limits = dig(container.body, "resources", "limits")
-    # Where only a limit is given, the request defaults to it.
-    requested = dig(container.body, "resources", "requests").get(CPU, limits.get(CPU, 0))
-    if amount_of(CPU, requested) < cpus:
-        make(container.body, "resources", "requests")[CPU] = text
+    if _requested(owner) < cpus:
+        make(owner, "resources", "requests")[CPU] = text
+    limits = dig(owner, "resources", "limits")
     if CPU not in limits or amount_of(CPU, limits[CPU]) >= cpus:
         return []
     earlier, limits[CPU] = limits[CPU], text
-    return [f"container {container.name}: limits.cpu was raised from {earlier} to the {text} that it claims."]
+    return [f"{place}: limits.cpu was raised from {earlier} to {text}, to cover the claim on a CPU pool."]
