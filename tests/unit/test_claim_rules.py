@@ -14,6 +14,7 @@ from dra_gpu_driver.admission.meaning import as_meant, warnings_on_meaning
 from dra_gpu_driver.admission.placement import steer
 from dra_gpu_driver.admission.protocol import json_patch
 from dra_gpu_driver.admission.specs import asks
+from dra_gpu_driver.hardware.nvml import _MIG_ENGINES
 
 from support.admission import CPU_DRIVER, EXCLUSIVE, SHARED, facts
 from support.manifests import DRIVER, alternative, attribute, claim, container, opaque, pod, request
@@ -39,6 +40,8 @@ def choice(*alternatives):
         (request(Memory="1Gi"), "Write `memory`"),
         (request(**{f"{DRIVER}/memory": "1Gi"}), "Write `memory`"),
         (request(watts=1), "The capacities are: memory, compute, slots"),
+        (request(device_class="mig.dra.internal", multiprocesors=14), "Write `multiprocessors`"),
+        (request(device_class="mig.dra.internal", memory=4096), "4096 bytes"),
         (request(admin=True, compute=101), "from 0 to 100"),
         (request(device_class=SHARED, cpus=1), "Write `cpu`"),
         (request(device_class=SHARED, cpu=0), "asks for nothing"),
@@ -77,6 +80,12 @@ def test_all_mistakes_are_told_at_once_under_the_names_as_written():
 )
 def test_what_is_right_passes_in_silence(asked):
     assert check_claim(spec(asked, config=[opaque({"x": 1}, driver="nic.example")]), facts()) == []
+
+
+def test_a_home_made_class_may_ask_for_any_engine_of_a_mig_device():
+    either = facts(classes={"mine": [f'{attribute("type")} != "placeholder"']})
+
+    assert check_claim(spec(request(device_class="mine", **dict.fromkeys(_MIG_ENGINES, 0))), either) == []
 
 
 def test_warnings():

@@ -22,7 +22,8 @@ from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, FULL_COMPUTE_PERC
 from dra_gpu_driver.model.parts import whole_name
 from dra_gpu_driver.model.quantity import MIB
 
-_CAPACITIES = {Kind.GPU: (MEMORY, COMPUTE, SLOTS)} | dict.fromkeys(CPU_KINDS, (CPU,))
+_MIG_ENGINES = ("multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
+_GPU_CAPACITIES = (MEMORY, COMPUTE, SLOTS)
 _OTHER_SYSTEMS_WORDS = {
     **dict.fromkeys(("mem", "gpumem", "gpu-mem", "vram"), MEMORY),
     **dict.fromkeys(("core", "cores", "gpucores", "sm"), COMPUTE),
@@ -81,14 +82,23 @@ def _mistakes(ask: Ask, kind: Kind) -> Iterator[str]:
         yield "CPU pools cannot promise All. Remove allocationMode, and ask for an amount such as `cpu: 2`."
     if kind in CPU_KINDS and ask.is_admin:
         yield "CPU pools do not offer adminAccess. Remove it."
-    known = _CAPACITIES.get(kind)
-    if known is None:
+    if kind is Kind.FOREIGN:
         return
+    known = _capacities(ask.class_name, kind)
     for name, amount in ask.amounts.items():
         if name not in known:
             yield f"there is no capacity {name!r}. {_spelling(name, known)}"
-        elif (amount or not ask.is_admin) and (problem := _amount_problem(name, amount, kind)):
+        elif name in _MIG_ENGINES or (ask.is_admin and not amount):
+            continue
+        elif problem := _amount_problem(name, amount, kind):
             yield f"`{name}: {ask.written_amounts[name]}` {problem}"
+
+
+def _capacities(class_name: str, kind: Kind) -> tuple[str, ...]:
+    if kind in CPU_KINDS:
+        return (CPU,)
+    # A home-made class may hold MIG devices without saying so.
+    return _GPU_CAPACITIES if class_name in (GPU_CLASS, ADMIN_CLASS) else _GPU_CAPACITIES + _MIG_ENGINES
 
 
 def _spelling(name: str, known: Collection[str]) -> str:
