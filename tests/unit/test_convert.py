@@ -184,6 +184,23 @@ def test_nvidias_claims_and_classes(run):
     assert "default time slicing" in result.stderr
 
 
+def test_a_claim_on_a_home_made_class_has_its_constraints_rewritten(run):
+    def tied(driver):
+        return claim(
+            "c", request(device_class="mine"), constraints=[{"matchAttribute": f"{driver}/parentUUID"}]
+        )
+
+    assert loaded(run(yaml.safe_dump(tied(NVIDIA)))) == [tied(DRIVER)]
+
+
+def test_a_quota_on_nvidias_class_is_warned_of(run):
+    limited = f"{NVIDIA}.deviceclass.resource.k8s.io/devices"
+
+    result = run(yaml.safe_dump({"kind": "ResourceQuota", "spec": {"hard": {limited: 2}}}))
+
+    assert f"do not count against its quota on {limited}" in result.stderr
+
+
 def nvidias(*config, **fields):
     return yaml.safe_dump(claim("c", request(**{"device_class": NVIDIA, **fields}), config=list(config)))
 
@@ -195,6 +212,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n
     ("content", "words"),
     [
         (nvidias(opaque({"sharing": {"strategy": "MPS"}}, driver=NVIDIA)), "sets MPS"),
+        (nvidias(opaque({"sharing": {"strategy": "MPS"}}, driver=NVIDIA), device_class="mine"), "sets MPS"),
         (nvidias().replace("io/v1", "io/v1alpha2"), "Write the claim anew"),
         (nvidias(shares=1), "`shares` come with no memory"),
         (nvidias(memory=4096), "4096 bytes"),

@@ -13,7 +13,7 @@ from dra_gpu_driver.admission.inventory import Inventory
 from dra_gpu_driver.admission.legacy.pods import convert_pod
 from dra_gpu_driver.admission.legacy.resources import is_old_resource
 from dra_gpu_driver.admission.offline.documents import Document, documents
-from dra_gpu_driver.admission.offline.nvidia import rewrite_nvidia
+from dra_gpu_driver.admission.offline.nvidia import QUOTA_NAMES, rewrite_nvidia
 from dra_gpu_driver.admission.specs import claim_spec_of, dig
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.names import is_dns_subdomain
@@ -130,7 +130,7 @@ def _old_names(item: Json, *sections: str) -> str:
         for section in sections
         if isinstance(mapping.get(section), dict)
         for name, amount in mapping[section].items()
-        if is_old_resource(str(name)) and (section == "hard" or str(amount) != "0")
+        if (is_old_resource(str(name)) or name in QUOTA_NAMES) and (section == "hard" or str(amount) != "0")
     }
     return ", ".join(sorted(names))
 

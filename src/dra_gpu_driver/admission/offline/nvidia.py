@@ -9,6 +9,7 @@ from dra_gpu_driver.model.devices import DRIVER_NAME
 
 _DRIVER = "gpu.nvidia.com"
 _CLASSES = {_DRIVER: GPU_CLASS, "mig.nvidia.com": MIG_CLASS}
+QUOTA_NAMES = tuple(f"{name}.deviceclass.resource.k8s.io/devices" for name in _CLASSES)
 _VFIO_CLASS = f"vfio.{_DRIVER}"
 _API = "resource.k8s.io/v1"
 _CEL_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*\'""")
@@ -35,12 +36,9 @@ def rewrite_nvidia(item: Json) -> list[str] | None:
         owner = dig(spec, "devices")
         if item["apiVersion"] in (f"{_API}alpha3", f"{_API}beta1"):
             owner["requests"] = list(map(_nested, owner.get("requests") or ()))
-        if not _rewrite_requests(spec):
+        # With a home-made class, a constraint or the config may be all that names the driver.
+        if not any([_rewrite_requests(spec), _rewrite_constraints(owner), _nvidias_config(owner)]):
             return None
-        for constraint in owner.get("constraints") or ():
-            for key in {"matchAttribute", "distinctAttribute"} & constraint.keys():
-                if constraint[key].startswith(f"{_DRIVER}/"):
-                    constraint[key] = _checked(constraint[key]).replace(_DRIVER, DRIVER_NAME)
     item["apiVersion"] = _API
     return _remove_config(owner)
 
@@ -56,6 +54,12 @@ def _rewrite_requests(spec: Json) -> bool:
     for ask in asks(spec):
         if ask.class_name == _VFIO_CLASS:
             raise RefusalError(f"request {ask.name}: this driver cannot pass GPUs to virtual machines.")
+        for toleration in ask.body.get("tolerations") or ():
+            if (key := toleration.get("key") or "").startswith(f"{_DRIVER}/"):
+                raise RefusalError(
+                    f"request {ask.name}: the taint {key} has no exact equal. Remove the toleration, or "
+                    f"tolerate {DRIVER_NAME}/unhealthy."
+                )
         if not (_rewrite_selectors(ask.body) or ask.class_name in _CLASSES):
             continue
         changed = True
@@ -65,12 +69,16 @@ def _rewrite_requests(spec: Json) -> bool:
                 f"request {ask.name}: NVIDIA's `shares` come with no memory, but a share here is held to its "
                 "memory. Ask for, say, `memory: 4Gi` instead."
             )
-        for toleration in ask.body.get("tolerations") or ():
-            if (key := toleration.get("key") or "").startswith(f"{_DRIVER}/"):
-                raise RefusalError(
-                    f"request {ask.name}: the taint {key} has no exact equal. Remove the toleration, or "
-                    f"tolerate {DRIVER_NAME}/unhealthy."
-                )
+    return changed
+
+
+def _rewrite_constraints(devices: Json) -> bool:
+    changed = False
+    for constraint in devices.get("constraints") or ():
+        for key in {"matchAttribute", "distinctAttribute"} & constraint.keys():
+            if constraint[key].startswith(f"{_DRIVER}/"):
+                constraint[key] = _checked(constraint[key]).replace(_DRIVER, DRIVER_NAME)
+                changed = True
     return changed
 
 
@@ -95,9 +103,12 @@ def _checked(text: str) -> str:
     return text
 
 
+def _nvidias_config(owner: Json) -> list[Json]:
+    return [entry for entry in owner.get("config") or () if dig(entry, "opaque").get("driver") == _DRIVER]
+
+
 def _remove_config(owner: Json) -> list[str]:
-    entries = owner.get("config") or []
-    nvidias = [entry for entry in entries if dig(entry, "opaque").get("driver") == _DRIVER]
+    nvidias = _nvidias_config(owner)
     for entry in nvidias:
         parameters = dig(entry, "opaque", "parameters")
         if (
@@ -111,7 +122,7 @@ def _remove_config(owner: Json) -> list[str]:
             )
     if not nvidias:
         return []
-    owner["config"] = [entry for entry in entries if entry not in nvidias]
+    owner["config"] = [entry for entry in owner["config"] if entry not in nvidias]
     if not owner["config"]:
         del owner["config"]
     return ["its config was removed: it asks only for default time slicing, which every GPU does."]
