@@ -145,6 +145,6 @@ def _warnings(ask: Ask, kind: Kind, facts: Facts) -> Iterator[str]:
             yield "`compute` without `memory` takes all of the GPU's memory. Add, say, `memory: 4Gi`."
     elif (sizes := facts.supply.gpu_sizes(())) and 0 < max(sizes).memory_bytes < amounts[MEMORY]:
         yield (
-            f"no GPU in the cluster has {ask.written_amounts[MEMORY]} of memory, so the pod will wait. "
+            f"no GPU that can be shared has {ask.written_amounts[MEMORY]} of memory, so the pod may wait. "
             f"The largest offers {max(sizes).memory_bytes // MIB}Mi."
         )

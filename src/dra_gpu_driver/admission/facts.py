@@ -54,7 +54,7 @@ class GpuSize:
 
 class Supply(Protocol):
     def gpu_sizes(self, selectors: Sequence[str]) -> set[GpuSize]:
-        """Of the shareable GPUs that match. Empty if none is known."""
+        """Of the GPUs that match and can be shared. Empty if none is known."""
 
     def cpus_per_unit(self, selectors: Sequence[str]) -> int:
         """The most logical CPUs that `cpu: 1` of the matching pools can take from a node."""

@@ -80,7 +80,7 @@ class Inventory:
             (device.capacity.get(MEMORY, 0), device.capacity.get(SLOTS, 0))
             for each in self.slices(DRIVER_NAME)
             for device in each.matching(selectors)
-            if device.shareable
+            if device.shareable and device.attributes.get("type") != DeviceType.MIG_PARENT
         }
         return {GpuSize(*size) for size in sizes}
 

@@ -55,7 +55,7 @@ def warnings_on_meaning(claim_spec: Json, facts: Facts) -> list[str]:
             continue
         if not facts.sharing and (kind in CPU_KINDS or ask.written_amounts):
             outcome = (
-                NO_CPU_POOLS if kind in CPU_KINDS else "its amounts are dropped and it gets any whole device"
+                NO_CPU_POOLS if kind in CPU_KINDS else "its amounts are dropped and it gets whole devices"
             )
             warnings.append(f"request {ask.name}: {without_sharing(outcome)}")
         elif kind is Kind.GPU and ask.name != ask.request and ask.count > 2 and MEMORY in ask.written_amounts:

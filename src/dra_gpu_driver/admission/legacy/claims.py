@@ -28,6 +28,8 @@ from dra_gpu_driver.model.quantity import MIB
 
 _MAX_CONTAINERS = 128
 _NUMA_ATTRIBUTE = "resource.kubernetes.io/numaNode"
+# On a GPU that is offered only whole, such as GB10, amounts only select: the share would get it all.
+_SHAREABLE = "device.allowMultipleAllocations"
 
 Need = TypeVar("Need", GpuNeed, CpuNeed)
 
@@ -98,14 +100,15 @@ def _bodies(name: str, need: GpuNeed, facts: Facts) -> list[Json]:
     amounts = {MEMORY: _mib_text(need.memory_mib)} if need.memory_mib else {}
     if need.compute_percent:
         amounts[COMPUTE] = str(need.compute_percent)
+    selectors = need.selectors if need.is_whole else (*need.selectors, _SHAREABLE)
     is_relative = not (need.memory_mib or need.has_all_memory)
     if not (is_relative or need.alone):
-        return [_body(GPU_CLASS, need.selectors, amounts)]
+        return [_body(GPU_CLASS, selectors, amounts)]
     bodies: list[Json] = []
     for size in sorted(facts.supply.gpu_sizes(need.selectors)):
         if is_relative and not size.memory_bytes:
             continue
-        tests, own = list(need.selectors), dict(amounts)
+        tests, own = list(selectors), dict(amounts)
         if is_relative:
             tests.append(capacity_test(MEMORY, "==", _mib_text(size.memory_bytes // MIB)))
             own[MEMORY] = _mib_text(size.memory_bytes // MIB * need.memory_percent // 100)
