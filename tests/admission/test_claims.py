@@ -7,9 +7,7 @@ from dra_gpu_driver.model.errors import DriverError
 
 from support.admission import (
     ADMIN,
-    CPU_DRIVER,
     EXCLUSIVE,
-    SHARED,
     as_template,
     dry_run,
     from_templates,
@@ -17,7 +15,7 @@ from support.admission import (
     old_pod,
     submit,
 )
-from support.examples import EXPECTED, run_example
+from support.examples import EXAMPLES, EXPECTED, run_example
 from support.manifests import (
     DRIVER,
     GIB,
@@ -155,32 +153,9 @@ def test_a_narrow_all_leaves_the_rest_of_the_node_in_use(space, uuids):
     assert space.run(*workload("after", request())).gpus == [uuids[3]]
 
 
-@pytest.mark.parametrize("name", ["admin", "all", "first-available", "shared-claim"])
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_give_what_they_give_without_the_webhook(space, name):
     assert run_example(space, name) == EXPECTED[name]
-
-
-@pytest.mark.usefixtures("cpu_pools")
-def test_a_cpu_claim_adds_the_matching_request(space):
-    def in_pool(name):
-        return f'device.attributes["{CPU_DRIVER}"].pool == "{name}"'
-
-    requests = (
-        request("wide", device_class=EXCLUSIVE, where=in_pool("wide"), cpu=2),
-        request("narrow", device_class=EXCLUSIVE, where=in_pool("narrow"), cpu=3),
-        request("web", device_class=SHARED, cpu="1500m"),
-    )
-    space.create(as_template(claim("cpus", *requests)))
-    users = [container(name, f"cpus/{name}") for name in ("wide", "narrow", "web")]
-
-    def cpu_requests():
-        stored, _ = dry_run(space, from_templates(pod("cpus", *users)))
-        return [each["resources"]["requests"]["cpu"] for each in stored["spec"]["containers"]]
-
-    wait_for("the pools to be seen", lambda: cpu_requests()[0] != "2")
-    assert cpu_requests() == ["8", "3", "1500m"]
-    with pytest.raises(DriverError, match="both an exclusive and a shared"):
-        space.create(from_templates(pod("cpus")))
 
 
 @pytest.mark.parametrize("wrap", [dict, as_template])

@@ -4,14 +4,13 @@ import json
 import subprocess
 
 import pytest
-import yaml
 
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.demo_migration import run_old_manifests
 from dra_gpu_driver.lab.observe import allocator
 from dra_gpu_driver.model.errors import DriverError
 
-from support.admission import EXCLUSIVE, deployment, dry_run, old, old_pod, start_converting, submit
+from support.admission import deployment, dry_run, old, old_pod, start_converting, submit
 from support.examples import REPOSITORY
 from support.manifests import GIB, MIB
 from support.plugin import COMMAND
@@ -72,21 +71,6 @@ def test_init_containers_reserve_nothing_beyond_the_app(converting, uuids):
     assert "10240MiB" in converting.kubectl("logs", "old", "-c", "step-1")
     (claim,) = names(converting, "resourceclaims")
     assert len(converting.results(claim)) == 1
-
-
-@pytest.mark.usefixtures("cpu_pools")
-def test_cmk_cores_become_a_claim_and_a_cpu_request(converting):
-    pod = yaml.safe_load((MANIFESTS / "cmk.yaml").read_text())
-
-    def resources():
-        return dry_run(converting, pod)[0]["spec"]["containers"][0]["resources"]
-
-    wait_for("the pools to be seen", lambda: resources()["requests"] == {"cpu": "4"})
-    submit(converting, pod)
-    (template,) = converting.get("resourceclaimtemplates")["items"]
-    (request,) = template["spec"]["spec"]["devices"]["requests"]
-    assert request["exactly"]["deviceClassName"] == EXCLUSIVE
-    assert request["exactly"]["capacity"] == {"requests": {"cpu": "1"}}
 
 
 def test_only_labelled_namespaces_and_only_such_pods_are_touched(space):

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dra_gpu_driver.admission.facts import Facts
 from dra_gpu_driver.admission.offline.manifests import AssumedSupply
 from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.components import ALPHA_GATES
 from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
 
-from support.manifests import DRIVER, attribute, container, device_class
+from support.manifests import DRIVER, container
 
 WEBHOOK = "dra-gpu-driver-webhook"
-CPU_DRIVER = "cpu.dra.internal"
-EXCLUSIVE, SHARED = f"exclusive.{CPU_DRIVER}", f"shared.{CPU_DRIVER}"
+EXCLUSIVE, SHARED = "exclusive.cpu.dra.internal", "shared.cpu.dra.internal"
 ADMIN = f"admin.{DRIVER}"
 RESOURCES = {
     "gpu": "nvidia.com/gpu",
@@ -26,14 +26,9 @@ RESOURCES = {
     "vcuda_memory": "tencent.com/vcuda-memory",
     "exclusive_cores": "cmk.intel.com/exclusive-cores",
 }
-_CLASSES = {
-    ADMIN: f'device.driver == "{DRIVER}" && {attribute("type")} in ["gpu", "mig-parent", "unavailable"]',
-    **{
-        f"{kind}.{CPU_DRIVER}": f'device.driver == "{CPU_DRIVER}" && '
-        f'device.attributes["{CPU_DRIVER}"].type == "{kind}"'
-        for kind in ("exclusive", "shared")
-    },
-}
+# If two pods start on one claim at once, the 1.34 kubelet lists its devices twice under this gate, and the
+# API server then refuses every status of both.
+_GATES = [gate for gate in ALPHA_GATES if gate != "ResourceHealthStatus"]
 
 
 def old(name="main", **amounts):
@@ -93,12 +88,9 @@ def start_converting(space):
 
 
 @contextmanager
-def webhook_lab(gpus, **spec):
+def webhook_lab(gpus, gates=_GATES, **spec):
     values = ["webhook.extraArgs={--keep-templates-seconds=9}"]
-    with temporary_lab(LabSpec(gpus, values=values, **spec)) as cluster:
-        present = {each["metadata"]["name"] for each in cluster.get("deviceclasses")["items"]}
-        for name in _CLASSES.keys() - present:
-            cluster.kubectl("create", "-f-", stdin=json.dumps(device_class(name, _CLASSES[name])))
+    with temporary_lab(LabSpec(gpus, gates, values=values, **spec)) as cluster:
         yield cluster
         assert "panic" not in (cluster.directory.logs / "kube-scheduler.log").read_text()
         logs = ("logs", "--namespace=kube-system", "--selector=app.kubernetes.io/component=webhook")

@@ -15,8 +15,9 @@ from dra_gpu_driver.admission.placement import steer
 from dra_gpu_driver.admission.protocol import json_patch
 from dra_gpu_driver.admission.specs import asks
 from dra_gpu_driver.hardware.nvml import _MIG_ENGINES
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 
-from support.admission import CPU_DRIVER, EXCLUSIVE, SHARED, facts
+from support.admission import EXCLUSIVE, SHARED, facts
 from support.manifests import DRIVER, alternative, attribute, claim, container, opaque, pod, request
 
 
@@ -115,8 +116,8 @@ def test_what_sharing_being_off_does_is_told(asked, words):
         (f"{attribute('type')} == 'gpu'", Kind.GPU),
         (f'{attribute("type")} != "mig"', Kind.GPU),
         (f'{attribute("type")} == "mig"', Kind.MIG),
-        (f'device.attributes["{CPU_DRIVER}"].type == "exclusive"', Kind.EXCLUSIVE_CPU),
-        (f'device.attributes["{CPU_DRIVER}"].pool == "fast"', Kind.ANY_CPU),
+        (f'device.attributes["{CPU_DRIVER_NAME}"].type == "exclusive"', Kind.EXCLUSIVE_CPU),
+        (f'device.attributes["{CPU_DRIVER_NAME}"].pool == "fast"', Kind.ANY_CPU),
         (f'device.driver != "{DRIVER}"', Kind.FOREIGN),
     ],
 )

@@ -1,0 +1,40 @@
+"""What the webhook makes of the slices that the plugin publishes."""
+
+from dra_gpu_driver.admission.facts import GpuSize
+from dra_gpu_driver.admission.inventory import Inventory, parse_slice
+from dra_gpu_driver.cpu.pools import PoolPart
+from dra_gpu_driver.cpu.topology import Core
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
+from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.publish.slices import Layout, slice_contents
+
+from support.manifests import DRIVER, GIB
+
+
+def published(driver, devices):
+    (content,) = slice_contents(devices, Layout(sharing=True, placeholders=True, taints=True))
+    spec = {"driver": driver, "pool": {"name": "node"}, "devices": content}
+    return {"metadata": {"name": "slice"}, "spec": spec}
+
+
+def gpu(kind, gib, *, divisible=True):
+    return Gpu(f"GPU-{gib}", 0, gib * GIB, {"type": kind}, divisible).as_device(shareable=True, slots=16)
+
+
+def pool(name, mode, threads):
+    return PoolPart(name, mode, 0, (Core(frozenset(range(threads)), 0, (), (0, 0)),)).as_device()
+
+
+def test_a_core_costs_the_most_threads_of_any_matching_exclusive_pool():
+    pools = [pool("wide", Mode.EXCLUSIVE, 2), pool("narrow", Mode.EXCLUSIVE, 1), pool("web", Mode.SHARED, 4)]
+    inventory = Inventory(lambda _: [parse_slice(published(CPU_DRIVER_NAME, pools))])
+
+    assert inventory.cpus_per_unit([]) == 2
+    assert inventory.cpus_per_unit([f'device.attributes["{CPU_DRIVER_NAME}"].pool == "narrow"']) == 1
+
+
+def test_only_gpus_that_can_be_shared_have_a_size():
+    gpus = [gpu("gpu", 1), gpu("unavailable", 2), gpu("mig-parent", 3), gpu("gpu", 4, divisible=False)]
+    inventory = Inventory(lambda _: [parse_slice(published(DRIVER, gpus))])
+
+    assert inventory.gpu_sizes([]) == {GpuSize(GIB, 16), GpuSize(2 * GIB, 16)}
