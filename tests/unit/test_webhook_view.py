@@ -1,9 +1,16 @@
 """What the webhook makes of the slices that the plugin publishes."""
 
+from unittest.mock import Mock
+
 from dra_gpu_driver.admission.facts import GpuSize
 from dra_gpu_driver.admission.inventory import Inventory, parse_slice
+from dra_gpu_driver.admission.view import ClusterView
 from dra_gpu_driver.cpu.pools import PoolPart
 from dra_gpu_driver.cpu.topology import Core
+from dra_gpu_driver.kube import mirror
+from dra_gpu_driver.kube.api import ApiError
+from dra_gpu_driver.kube.follow import Listed
+from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
 from dra_gpu_driver.model.devices import Gpu
 from dra_gpu_driver.publish.slices import Layout, slice_contents
@@ -38,3 +45,20 @@ def test_only_gpus_that_can_be_shared_have_a_size():
     inventory = Inventory(lambda _: [parse_slice(published(DRIVER, gpus))])
 
     assert inventory.gpu_sizes([]) == {GpuSize(GIB, 16), GpuSize(2 * GIB, 16)}
+
+
+def test_a_broken_watch_does_not_make_each_review_list_every_slice(monkeypatch, caplog):
+    def follow(_api, _path, query):
+        if query.get("fieldSelector") == f"spec.driver={DRIVER}":
+            yield Listed([published(DRIVER, [gpu("gpu", 1)])])
+            yield ApiError("broken")
+
+    monkeypatch.setattr(mirror, "follow", follow)
+    api = Mock()
+    view = ClusterView(api, "default")
+
+    view.start(Mock)
+
+    wait_for("the watch to break", lambda: "broken" in caplog.text)
+    assert view.inventory.gpu_sizes([]) == {GpuSize(GIB, 16)}
+    assert api.mock_calls == []

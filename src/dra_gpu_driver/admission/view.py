@@ -46,7 +46,8 @@ class ClusterView:
             )
             for driver in (DRIVER_NAME, CPU_DRIVER_NAME)
         }
-        self.inventory = Inventory(lambda driver: self._slices[driver].values())
+        # A list of every node's slices for each review would swamp an API server that is already in trouble.
+        self.inventory = Inventory(lambda driver: self._slices[driver].values(stale_will_do=True))
         self._mirrors: list[Mirror[Any]] = [
             *(self.converting, self.quotas, self.converted_pods, self.claims, self.templates, self._classes),
             *self._slices.values(),

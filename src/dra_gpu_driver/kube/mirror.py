@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Mirror(Generic[T]):
-    """Safe to share between threads. Whenever the copy is stale, the API server is asked instead.
+    """Safe to share between threads. While the copy is stale, the API server is asked instead.
 
     Only `reduce(item)` is kept, and callers must not change it. Namespaces and names go into URLs as they
     are, so callers must check them. The namespace is "" for objects that have none.
@@ -31,6 +31,7 @@ class Mirror(Generic[T]):
         self._query: Mapping[str, str] = query
         self._lock = threading.Lock()
         self._by_namespace: dict[str, dict[str, T]] = {}
+        self._was_listed = False
         self.is_current = False
 
     def start(self, watcher: Api) -> None:
@@ -50,9 +51,9 @@ class Mirror(Generic[T]):
         found = self._api.find(self.path(namespace, name))
         return None if found is None else self._reduce(found)
 
-    def values(self, namespace: str = "") -> list[T]:
+    def values(self, namespace: str = "", *, stale_will_do: bool = False) -> list[T]:
         """Of one namespace, or else of all."""
-        if not self.is_current:
+        if not (self.is_current or (stale_will_do and self._was_listed)):
             return self.fetch_all(namespace)
         with self._lock:
             groups = [self._by_namespace.get(namespace, {})] if namespace else self._by_namespace.values()
@@ -72,7 +73,8 @@ class Mirror(Generic[T]):
                     for item in event.items:
                         self._store(listed, item, deleted=False)
                     event.items.clear()
-                    self._by_namespace, self.is_current = listed, True
+                    self._by_namespace = listed
+                    self._was_listed = self.is_current = True
                 else:
                     with self._lock:
                         self._store(self._by_namespace, event.item, event.deleted)
