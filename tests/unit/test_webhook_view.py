@@ -1,10 +1,11 @@
-"""What the webhook makes of the slices that the plugin publishes."""
+"""What the webhook makes of the cluster's lists, also when they are long or cannot be read."""
 
 from unittest.mock import Mock
 
 from dra_gpu_driver.admission.facts import GpuSize
 from dra_gpu_driver.admission.inventory import Inventory, parse_slice
-from dra_gpu_driver.admission.view import ClusterView
+from dra_gpu_driver.admission.templates import Templates
+from dra_gpu_driver.admission.view import CONVERTED_LABEL, ClusterView
 from dra_gpu_driver.cpu.pools import PoolPart
 from dra_gpu_driver.cpu.topology import Core
 from dra_gpu_driver.kube import mirror
@@ -62,3 +63,28 @@ def test_a_broken_watch_does_not_make_each_review_list_every_slice(monkeypatch, 
     wait_for("the watch to break", lambda: "broken" in caplog.text)
     assert view.inventory.gpu_sizes([]) == {GpuSize(GIB, 16)}
     assert api.mock_calls == []
+
+
+def test_a_sweep_reads_pods_by_the_page_and_goes_on_past_a_namespace_that_fails():
+    def template(namespace, name):
+        labels = {CONVERTED_LABEL: "true"}
+        return {"metadata": {"namespace": namespace, "name": name, "labels": labels, "resourceVersion": "7"}}
+
+    def get(path, query):
+        if path.endswith("templates"):
+            names = [("bad", "converted-a"), ("good", "converted-used"), ("good", "converted-unused")]
+            return {"items": [template(*each) for each in names]}
+        if "/bad/" in path:
+            raise ApiError("too slow")
+        assert "limit" in query or "labelSelector" in query
+        if "continue" not in query:
+            return {"metadata": {"continue": "more"}, "items": []}
+        spec = {"resourceClaims": [{"resourceClaimTemplateName": "converted-used"}]}
+        return {"metadata": {}, "items": [{"metadata": {"namespace": "good"}, "spec": spec}]}
+
+    api = Mock(get=get)
+
+    Templates(api, ClusterView(api, "default"), keep_seconds=60).sweep()
+
+    (deletion,) = api.delete.mock_calls
+    assert deletion.args[0].endswith("/good/resourceclaimtemplates/converted-unused?resourceVersion=7")

@@ -7,6 +7,7 @@ stamp it saw to be old. Any number of replicas can do both at once.
 
 import logging
 import time
+from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -22,6 +23,8 @@ PREFIX = "converted"
 _STAMP = "dra.internal/last-used"
 _LOST_A_RACE = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 _TRIES = 4
+# No review is answered while a page is parsed.
+_PODS_PER_PAGE = 100
 
 
 class Templates:
@@ -60,20 +63,33 @@ class Templates:
 
     def sweep(self) -> None:
         needed = set().union(*self._view.converted_pods.values())
-        checked: set[str] = set()
+        unused: dict[str, dict[str, str]] = defaultdict(dict)
         for template in self._view.templates.values():
             metadata = template["metadata"]
             namespace, name = key = metadata["namespace"], metadata["name"]
             is_ours = CONVERTED_LABEL in dig(metadata, "labels") and name.startswith(f"{PREFIX}-")
-            if not is_ours or key in needed or _age_seconds(template) < self._keep_seconds:
+            if is_ours and key not in needed and _age_seconds(template) >= self._keep_seconds:
+                unused[namespace][name] = metadata["resourceVersion"]
+        for namespace, versions in unused.items():
+            try:
+                needed = self._needed_now(namespace)
+            except ApiError as error:
+                log.warning("cannot tell which templates of %s are unused: %s", namespace, error)
                 continue
-            if namespace not in checked:
-                # The watch may lag, and misses a pod whose label was removed.
-                checked.add(namespace)
-                pods = self._api.get(self._view.converted_pods.path(namespace))["items"]
-                needed.update(*map(templates_needed, pods))
-            if key not in needed:
-                self._delete(namespace, name, metadata["resourceVersion"])
+            for name, version in versions.items():
+                if (namespace, name) not in needed:
+                    self._delete(namespace, name, version)
+
+    def _needed_now(self, namespace: str) -> set[tuple[str, str]]:
+        """The watch may lag, and misses a pod whose label was removed."""
+        needed: set[tuple[str, str]] = set()
+        query = {"limit": str(_PODS_PER_PAGE)}
+        while True:
+            page = self._api.get(self._view.converted_pods.path(namespace), query)
+            needed.update(*map(templates_needed, page["items"]))
+            if not (token := page["metadata"].get("continue")):
+                return needed
+            query = query | {"continue": token}
 
     def _is_recent(self, template: Json | None) -> bool:
         return template is not None and _age_seconds(template) < self._keep_seconds / 3
