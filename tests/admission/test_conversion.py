@@ -122,6 +122,21 @@ def test_a_quota_on_the_old_resource_is_not_slipped_past(converting, limited):
     assert names(converting, "resourceclaimtemplates") == set()
 
 
+@pytest.mark.parametrize("section", ["max", "default"])
+def test_a_limit_range_is_neither_slipped_past_nor_applied_twice(converting, section):
+    def limit_range(name, **sections):
+        spec = {"limits": [{"type": "Container", **sections}]}
+        return {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": name}, "spec": spec}
+
+    harmless = {"default": {"nvidia.com/gpu": "0"}}
+    converting.create(limit_range("none-unless-asked", **harmless))
+    assert len(dry_run(converting, old_pod(old(gpu=2)))[0]["spec"]["resourceClaims"]) == 1
+
+    strict = limit_range("team", **harmless | {section: {"nvidia.com/gpu": "1"}})
+    with pytest.raises(DriverError, match=r"LimitRange team limits nvidia\.com/gpu"):
+        converting.create(strict, old_pod(old(gpu=2)))
+
+
 def test_what_cannot_be_converted_is_refused_and_its_workload_warned_of(converting):
     pod = old_pod(old(vcuda_core=150, vcuda_memory=4))
     job = {"template": {"spec": pod["spec"] | {"restartPolicy": "Never"}}}

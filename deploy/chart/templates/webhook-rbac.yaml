@@ -25,7 +25,7 @@ rules:
     resources: [namespaces]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [pods, resourcequotas]
+    resources: [pods, resourcequotas, limitranges]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

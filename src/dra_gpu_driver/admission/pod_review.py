@@ -3,15 +3,14 @@
 import json
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 
 from dra_gpu_driver.admission.cpu_requests import add_cpu_requests
 from dra_gpu_driver.admission.facts import RefusalError
-from dra_gpu_driver.admission.legacy.needs import System
+from dra_gpu_driver.admission.legacy.caps import refuse_caps
 from dra_gpu_driver.admission.legacy.pods import Conversion, convert_pod
-from dra_gpu_driver.admission.legacy.resources import has_old_resources, is_old_resource
+from dra_gpu_driver.admission.legacy.resources import has_old_resources
 from dra_gpu_driver.admission.placement import steer
 from dra_gpu_driver.admission.reapply import (
     ORIGINAL_ANNOTATION,
@@ -21,7 +20,7 @@ from dra_gpu_driver.admission.reapply import (
 )
 from dra_gpu_driver.admission.specs import claim_spec_of, dig, make
 from dra_gpu_driver.admission.templates import PREFIX, Templates
-from dra_gpu_driver.admission.view import CONVERT_LABEL, CONVERTED_LABEL, ClusterView, Quota
+from dra_gpu_driver.admission.view import CONVERTED_LABEL, ClusterView
 from dra_gpu_driver.kube.api import ApiError
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.names import is_dns_subdomain
@@ -84,7 +83,7 @@ class PodReviewer:
             conversion = convert_pod(pod, self._view.facts, self._gpushare_unit, PREFIX)
             if conversion is None:
                 return None
-            _refuse_quotas(self._view.quotas.values(namespace), conversion.systems)
+            refuse_caps(self._view.caps(namespace), conversion.systems)
         except RefusalError as error:
             raise RefusalError(f"cannot convert the pod: {error}") from None
         make(pod, "metadata", "labels")[CONVERTED_LABEL] = "true"
@@ -98,7 +97,7 @@ class PodReviewer:
             if all(self._templates.is_fresh(namespace, name) for name in conversion.templates):
                 return
             # A quota in the same file as the pod may not have come through the watch yet.
-            _refuse_quotas(self._view.quotas.fetch_all(namespace), conversion.systems)
+            refuse_caps(self._view.caps(namespace, live=True), conversion.systems)
             for name, spec in conversion.templates.items():
                 self._templates.ensure(namespace, name, spec)
         except ApiError as error:
@@ -132,16 +131,3 @@ class PodReviewer:
             template = self._view.templates.find(namespace, name)
             return template and claim_spec_of(template)
         return {}
-
-
-def _refuse_quotas(quotas: Iterable[Quota], systems: Iterable[System]) -> None:
-    """Any resource of the system counts: HAMi charges a whole GPU to a quota on its memory, too."""
-    old = tuple(resource for system in systems for resource in system.resources)
-    for quota in quotas:
-        for limited in quota.resources:
-            if is_old_resource(limited, old):
-                raise RefusalError(
-                    f"ResourceQuota {quota.name} limits {limited}, and a claim would not count against that. "
-                    "Replace it with a quota on <class>.deviceclass.resource.k8s.io/devices, or remove the "
-                    f"namespace's label {CONVERT_LABEL}."
-                )

@@ -1,11 +1,11 @@
 """The webhook's picture of the cluster, kept in memory so that a review seldom waits for the API server."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from dra_gpu_driver.admission.facts import Facts
 from dra_gpu_driver.admission.inventory import Inventory, parse_slice
+from dra_gpu_driver.admission.legacy.caps import CONVERT_LABEL, Cap, parse_limit_range, parse_quota
 from dra_gpu_driver.admission.specs import claim_spec_of, dig
 from dra_gpu_driver.kube.api import RESOURCE_API, Api
 from dra_gpu_driver.kube.mirror import Mirror
@@ -15,16 +15,8 @@ from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.model.names import is_dns_subdomain
 
 CORE_API = "/api/v1"
-CONVERT_LABEL = "dra.internal/convert"
-"""On the namespaces whose pods are converted."""
 CONVERTED_LABEL = "dra.internal/converted"
 """On converted pods, and on the templates made for them."""
-
-
-@dataclass(frozen=True)
-class Quota:
-    name: str
-    resources: tuple[str, ...]
 
 
 class ClusterView:
@@ -35,7 +27,10 @@ class ClusterView:
         self.converting = Mirror(
             api, CORE_API, "namespaces", _converts, labelSelector=f"{CONVERT_LABEL}=true"
         )
-        self.quotas = Mirror(api, CORE_API, "resourcequotas", _quota)
+        self._caps = [
+            Mirror(api, CORE_API, "resourcequotas", parse_quota),
+            Mirror(api, CORE_API, "limitranges", parse_limit_range),
+        ]
         self.converted_pods = Mirror(api, CORE_API, "pods", templates_needed, labelSelector=CONVERTED_LABEL)
         self.claims = Mirror(api, RESOURCE_API, "resourceclaims", claim_spec_of)
         self.templates = Mirror(api, RESOURCE_API, "resourceclaimtemplates", _without_managed_fields)
@@ -49,7 +44,8 @@ class ClusterView:
         # A list of every node's slices for each review would swamp an API server that is already in trouble.
         self.inventory = Inventory(lambda driver: self._slices[driver].values(stale_will_do=True))
         self._mirrors: list[Mirror[Any]] = [
-            *(self.converting, self.quotas, self.converted_pods, self.claims, self.templates, self._classes),
+            *(self.converting, self.converted_pods, self.claims, self.templates, self._classes),
+            *self._caps,
             *self._slices.values(),
         ]
 
@@ -64,6 +60,9 @@ class ClusterView:
     @property
     def facts(self) -> Facts:
         return self._facts or self.learn_gates()
+
+    def caps(self, namespace: str, *, live: bool = False) -> list[Cap]:
+        return [cap for each in self._caps for cap in (each.fetch_all if live else each.values)(namespace)]
 
     def learn_gates(self) -> Facts:
         """The API server silently drops the fields of gates that are off, so a dry run shows which are on."""
@@ -95,10 +94,6 @@ def templates_needed(pod: Json) -> set[tuple[str, str]]:
 
 def _converts(namespace: Json) -> bool:
     return dig(namespace, "metadata", "labels").get(CONVERT_LABEL) == "true"
-
-
-def _quota(item: Json) -> Quota:
-    return Quota(item["metadata"]["name"], tuple(dig(item, "spec", "hard")))
 
 
 def _without_managed_fields(item: Json) -> Json:
