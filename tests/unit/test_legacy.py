@@ -126,6 +126,12 @@ def test_what_changes_in_passing_is_told():
         assert words in warnings
 
 
+def test_amounts_on_no_gpu_are_not_dropped_in_silence():
+    (warning,) = convert(old_pod(old(gpu=0, gpumem=2000))).warnings
+
+    assert "gets no GPU" in warning
+
+
 def test_hamis_opt_out_label_is_respected():
     pod = old_pod(old(gpu=1))
     pod["metadata"]["labels"] = {"hami.io/webhook": "ignore"}

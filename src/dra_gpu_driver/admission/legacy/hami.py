@@ -24,6 +24,8 @@ _MAX_SELECTOR_BYTES = 10 * 1024
 def _read(amounts: Mapping[str, int], context: Context) -> GpuNeed | None:
     count = amounts.get(_COUNT, 1)
     if not count:
+        if any(amounts.values()):
+            context.warnings.append(f"a container with {_COUNT}: 0 gets no GPU, whatever its other amounts.")
         return None
     for name in (_PERCENTAGE, _CORES):
         if amounts.get(name, 0) > 100:
