@@ -1,5 +1,6 @@
 """Runs pods written for other systems, unchanged, and checks that each container is held to its limit."""
 
+import json
 from dataclasses import dataclass
 
 from dra_gpu_driver.built import BUILT
@@ -35,8 +36,10 @@ def run_old_manifests(cluster: Cluster) -> list[Held]:
     """Leaves the GPUs free."""
     namespace = f"--namespace={_NAMESPACE}"
     manifests = sorted({f"--filename={BUILT}/migration/{pod}.yaml" for pod, _ in _LIMITS})
-    cluster.kubectl("create", "namespace", _NAMESPACE)
-    cluster.kubectl("label", "namespace", _NAMESPACE, "dra.internal/convert=true")
+    # A label that is added later reaches admission through a watch, which the pods could overtake.
+    metadata = {"name": _NAMESPACE, "labels": {"dra.internal/convert": "true"}}
+    labelled = {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+    cluster.kubectl("create", "-f-", stdin=json.dumps(labelled))
     wait_for("the service account", lambda: cluster.get(namespace, "serviceaccount/default"))
     cluster.kubectl("apply", namespace, *manifests)
     cluster.kubectl("wait", namespace, "--for=condition=Ready", "--timeout=120s", "pods", "--all")
