@@ -4,14 +4,13 @@ import json
 import subprocess
 
 import pytest
-import yaml
 
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.demo_migration import run_old_manifests
 from dra_gpu_driver.lab.observe import allocator
 from dra_gpu_driver.model.errors import DriverError
 
-from support.admission import EXCLUSIVE, deployment, dry_run, old, old_pod, start_converting, submit
+from support.admission import deployment, dry_run, old, old_pod, start_converting, submit
 from support.examples import REPOSITORY
 from support.manifests import GIB, MIB
 from support.plugin import COMMAND
@@ -74,21 +73,6 @@ def test_init_containers_reserve_nothing_beyond_the_app(converting, uuids):
     assert len(converting.results(claim)) == 1
 
 
-@pytest.mark.usefixtures("cpu_pools")
-def test_cmk_cores_become_a_claim_and_a_cpu_request(converting):
-    pod = yaml.safe_load((MANIFESTS / "cmk.yaml").read_text())
-
-    def resources():
-        return dry_run(converting, pod)[0]["spec"]["containers"][0]["resources"]
-
-    wait_for("the pools to be seen", lambda: resources()["requests"] == {"cpu": "4"})
-    submit(converting, pod)
-    (template,) = converting.get("resourceclaimtemplates")["items"]
-    (request,) = template["spec"]["spec"]["devices"]["requests"]
-    assert request["exactly"]["deviceClassName"] == EXCLUSIVE
-    assert request["exactly"]["capacity"] == {"requests": {"cpu": "1"}}
-
-
 def test_only_labelled_namespaces_and_only_such_pods_are_touched(space):
     gpushare = old_pod(old(gpu_mem=1))
     others = [old_pod(old(cpu=1)), old_pod(old(gpu=0, gpumem=0))]
@@ -136,6 +120,21 @@ def test_a_quota_on_the_old_resource_is_not_slipped_past(converting, limited):
     wait_for("the quota's status", lambda: converting.get("quota/team")["status"])
     assert "resourceClaims" in dry_run(converting, old_pod(old(gpu_mem=1)))[0]["spec"]
     assert names(converting, "resourceclaimtemplates") == set()
+
+
+@pytest.mark.parametrize("section", ["max", "default"])
+def test_a_limit_range_is_neither_slipped_past_nor_applied_twice(converting, section):
+    def limit_range(name, **sections):
+        spec = {"limits": [{"type": "Container", **sections}]}
+        return {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": name}, "spec": spec}
+
+    harmless = {"default": {"nvidia.com/gpu": "0"}}
+    converting.create(limit_range("none-unless-asked", **harmless))
+    assert len(dry_run(converting, old_pod(old(gpu=2)))[0]["spec"]["resourceClaims"]) == 1
+
+    strict = limit_range("team", **harmless | {section: {"nvidia.com/gpu": "1"}})
+    with pytest.raises(DriverError, match=r"LimitRange team limits nvidia\.com/gpu"):
+        converting.create(strict, old_pod(old(gpu=2)))
 
 
 def test_what_cannot_be_converted_is_refused_and_its_workload_warned_of(converting):

@@ -14,8 +14,10 @@ from dra_gpu_driver.admission.meaning import as_meant, warnings_on_meaning
 from dra_gpu_driver.admission.placement import steer
 from dra_gpu_driver.admission.protocol import json_patch
 from dra_gpu_driver.admission.specs import asks
+from dra_gpu_driver.hardware.nvml import _MIG_ENGINES
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 
-from support.admission import CPU_DRIVER, EXCLUSIVE, SHARED, facts
+from support.admission import EXCLUSIVE, SHARED, facts
 from support.manifests import DRIVER, alternative, attribute, claim, container, opaque, pod, request
 
 
@@ -39,9 +41,14 @@ def choice(*alternatives):
         (request(Memory="1Gi"), "Write `memory`"),
         (request(**{f"{DRIVER}/memory": "1Gi"}), "Write `memory`"),
         (request(watts=1), "The capacities are: memory, compute, slots"),
+        (request(device_class="mig.dra.internal", multiprocesors=14), "Write `multiprocessors`"),
+        (request(device_class="mig.dra.internal", memory=4096), "4096 bytes"),
         (request(admin=True, compute=101), "from 0 to 100"),
         (request(device_class=SHARED, cpus=1), "Write `cpu`"),
         (request(device_class=SHARED, cpu=0), "asks for nothing"),
+        (request(device_class=SHARED, cpu="5m"), "at least `cpu: 10m`"),
+        (request(device_class=SHARED, all=True), "cannot promise All"),
+        (request(device_class=EXCLUSIVE, admin=True), "do not offer adminAccess"),
         (choice(alternative("a"), alternative("b", memory=0)), "request gpu/b:"),
         (choice(alternative("a"), alternative("b", count=40)), "40 devices"),
     ],
@@ -76,6 +83,12 @@ def test_what_is_right_passes_in_silence(asked):
     assert check_claim(spec(asked, config=[opaque({"x": 1}, driver="nic.example")]), facts()) == []
 
 
+def test_a_home_made_class_may_ask_for_any_engine_of_a_mig_device():
+    either = facts(classes={"mine": [f'{attribute("type")} != "placeholder"']})
+
+    assert check_claim(spec(request(device_class="mine", **dict.fromkeys(_MIG_ENGINES, 0))), either) == []
+
+
 def test_warnings():
     (misspelt,) = check_claim(spec(request(device_class="gpu.dra.internl")), facts())
     (three,) = warnings_on_meaning(spec(choice(alternative(count=3, memory="1Gi"))), facts())
@@ -85,13 +98,26 @@ def test_warnings():
 
 
 @pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        (request(device_class=EXCLUSIVE), "no node offers its CPU pools"),
+        (request(device_class="mig.dra.internal", memory="20Gi"), "its amounts are dropped"),
+    ],
+)
+def test_what_sharing_being_off_does_is_told(asked, words):
+    (warning,) = warnings_on_meaning(spec(asked), facts(sharing=False))
+
+    assert words in warning
+
+
+@pytest.mark.parametrize(
     ("expression", "kind"),
     [
         (f"{attribute('type')} == 'gpu'", Kind.GPU),
         (f'{attribute("type")} != "mig"', Kind.GPU),
         (f'{attribute("type")} == "mig"', Kind.MIG),
-        (f'device.attributes["{CPU_DRIVER}"].type == "exclusive"', Kind.EXCLUSIVE_CPU),
-        (f'device.attributes["{CPU_DRIVER}"].pool == "fast"', Kind.ANY_CPU),
+        (f'device.attributes["{CPU_DRIVER_NAME}"].type == "exclusive"', Kind.EXCLUSIVE_CPU),
+        (f'device.attributes["{CPU_DRIVER_NAME}"].pool == "fast"', Kind.ANY_CPU),
         (f'device.driver != "{DRIVER}"', Kind.FOREIGN),
     ],
 )
@@ -110,6 +136,12 @@ def test_shares_that_are_tied_to_one_gpu_stay_together():
     tied = spec(request(count=2, memory="1Gi"), constraints=[{"matchAttribute": f"{DRIVER}/uuid"}])
 
     assert as_meant(tied, facts()) == tied
+
+
+def test_a_negative_count_does_not_get_a_huge_one_split():
+    written = spec(request("a", count=1000, memory="1Gi"), request("b", count=-1000))
+
+    assert as_meant(written, facts()) == written
 
 
 def test_a_name_with_no_room_for_its_parts_is_refused():
@@ -163,6 +195,19 @@ def test_a_cpu_request_is_charged_once_and_never_lowered():
     everyone = item["spec"]["containers"] + item["spec"]["initContainers"]
     assert [each["resources"].get("requests", {}).get("cpu") for each in everyone] == ["4", None, "9", "6"]
     assert (capped["limits"]["cpu"], "raised from 1" in warning) == ("4", True)
+
+
+@pytest.mark.parametrize(("init_cpus", "expected"), [("1", "4500m"), ("6", "6500m")])
+def test_a_pods_own_cpu_amounts_keep_up_with_its_containers(init_cpus, expected):
+    def asking(name, cpus, **fields):
+        return container(name, resources={"requests": {"cpu": cpus}}, **fields)
+
+    first = [asking("sidecar", "500m", restartPolicy="Always"), asking("init", init_cpus)]
+    item = pod("x", initContainers=first, resources={"limits": {"cpu": "2"}})
+
+    add_cpu_requests(item, {"x": spec(request(device_class=EXCLUSIVE, cpu=2))}, facts(threads_per_core=2))
+
+    assert item["spec"]["resources"] == {"requests": {"cpu": expected}, "limits": {"cpu": expected}}
 
 
 @pytest.mark.parametrize(

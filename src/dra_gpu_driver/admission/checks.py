@@ -6,8 +6,6 @@ from fractions import Fraction
 
 from dra_gpu_driver.admission.facts import (
     ADMIN_CLASS,
-    CPU,
-    CPU_DRIVER,
     CPU_KINDS,
     GPU_CLASS,
     SHARED_CLASS,
@@ -17,12 +15,15 @@ from dra_gpu_driver.admission.facts import (
     RefusalError,
 )
 from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, asks, dig
+from dra_gpu_driver.cpu.provider import MIN_MILLICPUS
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import whole_name
 from dra_gpu_driver.model.quantity import MIB
 
-_CAPACITIES = {Kind.GPU: (MEMORY, COMPUTE, SLOTS)} | dict.fromkeys(CPU_KINDS, (CPU,))
+_MIG_ENGINES = ("multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
+_GPU_CAPACITIES = (MEMORY, COMPUTE, SLOTS)
 _OTHER_SYSTEMS_WORDS = {
     **dict.fromkeys(("mem", "gpumem", "gpu-mem", "vram"), MEMORY),
     **dict.fromkeys(("core", "cores", "gpucores", "sm"), COMPUTE),
@@ -64,7 +65,7 @@ def config_mistakes(owner: Json) -> Iterator[str]:
     """`owner` is a claim's `devices` or a class's spec."""
     for config in owner.get("config") or ():
         opaque = dig(config, "opaque")
-        if opaque.get("driver") in (DRIVER_NAME, CPU_DRIVER) and opaque.get("parameters"):
+        if opaque.get("driver") in (DRIVER_NAME, CPU_DRIVER_NAME) and opaque.get("parameters"):
             fields = sorted(set(opaque["parameters"]) - {"apiVersion", "kind"}) or opaque["parameters"]
             example = "{memory: 4Gi, compute: 25}" if opaque["driver"] == DRIVER_NAME else "{cpu: 2}"
             yield (
@@ -77,14 +78,27 @@ def config_mistakes(owner: Json) -> Iterator[str]:
 def _mistakes(ask: Ask, kind: Kind) -> Iterator[str]:
     if ask.class_name == ADMIN_CLASS and not ask.is_admin:
         yield f"{ADMIN_CLASS} also holds GPUs that are out of service. Use {GPU_CLASS}, or set adminAccess."
-    known = _CAPACITIES.get(kind)
-    if known is None:
+    if kind in CPU_KINDS and ask.wants_all:
+        yield "CPU pools cannot promise All. Remove allocationMode, and ask for an amount such as `cpu: 2`."
+    if kind in CPU_KINDS and ask.is_admin:
+        yield "CPU pools do not offer adminAccess. Remove it."
+    if kind is Kind.FOREIGN:
         return
+    known = _capacities(ask.class_name, kind)
     for name, amount in ask.amounts.items():
         if name not in known:
             yield f"there is no capacity {name!r}. {_spelling(name, known)}"
-        elif (amount or not ask.is_admin) and (problem := _amount_problem(name, amount, kind)):
+        elif name in _MIG_ENGINES or (ask.is_admin and not amount):
+            continue
+        elif problem := _amount_problem(name, amount, kind):
             yield f"`{name}: {ask.written_amounts[name]}` {problem}"
+
+
+def _capacities(class_name: str, kind: Kind) -> tuple[str, ...]:
+    if kind in CPU_KINDS:
+        return (CPU,)
+    # A home-made class may hold MIG devices without saying so.
+    return _GPU_CAPACITIES if class_name in (GPU_CLASS, ADMIN_CLASS) else _GPU_CAPACITIES + _MIG_ENGINES
 
 
 def _spelling(name: str, known: Collection[str]) -> str:
@@ -114,6 +128,8 @@ def _amount_problem(name: str, amount: Fraction, kind: Kind) -> str | None:
         return "is not a whole number. Leave it out to take one slot."
     if kind is Kind.EXCLUSIVE_CPU and not is_whole:
         return f"is not a number of whole cores. Round it up, or use the class {SHARED_CLASS}."
+    if name == CPU and amount * 1000 < MIN_MILLICPUS:
+        return f"is less time than the kernel can give. Write at least `cpu: {MIN_MILLICPUS}m`."
     return None
 
 
@@ -129,6 +145,6 @@ def _warnings(ask: Ask, kind: Kind, facts: Facts) -> Iterator[str]:
             yield "`compute` without `memory` takes all of the GPU's memory. Add, say, `memory: 4Gi`."
     elif (sizes := facts.supply.gpu_sizes(())) and 0 < max(sizes).memory_bytes < amounts[MEMORY]:
         yield (
-            f"no GPU in the cluster has {ask.written_amounts[MEMORY]} of memory, so the pod will wait. "
+            f"no GPU that can be shared has {ask.written_amounts[MEMORY]} of memory, so the pod may wait. "
             f"The largest offers {max(sizes).memory_bytes // MIB}Mi."
         )

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from dra_gpu_driver.admission.facts import (
-    CPU,
     EXCLUSIVE_CLASS,
     GPU_CLASS,
     UUID_ATTRIBUTE,
@@ -12,7 +11,7 @@ from dra_gpu_driver.admission.facts import (
     RefusalError,
 )
 from dra_gpu_driver.admission.legacy.needs import CpuNeed, GpuNeed
-from dra_gpu_driver.admission.meaning import split
+from dra_gpu_driver.admission.meaning import NO_CPU_POOLS, split, without_sharing
 from dra_gpu_driver.admission.specs import (
     MAX_ALTERNATIVES,
     MAX_DEVICES,
@@ -22,12 +21,15 @@ from dra_gpu_driver.admission.specs import (
     selector,
 )
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cpus import CPU
 from dra_gpu_driver.model.devices import COMPUTE, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import MAX_WHOLE_NAME_LENGTH, whole_name
 from dra_gpu_driver.model.quantity import MIB
 
 _MAX_CONTAINERS = 128
 _NUMA_ATTRIBUTE = "resource.kubernetes.io/numaNode"
+# On a GPU that is offered only whole, such as GB10, amounts only select: the share would get it all.
+_SHAREABLE = "device.allowMultipleAllocations"
 
 Need = TypeVar("Need", GpuNeed, CpuNeed)
 
@@ -62,7 +64,7 @@ def assign_requests(needs: Sequence[tuple[Container, Need]]) -> tuple[dict[str, 
 
 
 def cpu_claim(requests: Mapping[str, CpuNeed], facts: Facts) -> Json:
-    _require_sharing(facts, "its cores would silently become a whole pool")
+    _require_sharing(facts, NO_CPU_POOLS)
     bodies = {name: _body(EXCLUSIVE_CLASS, (), {CPU: str(need.cores)}) for name, need in requests.items()}
     return {"devices": {"requests": [{"name": name, "exactly": body} for name, body in bodies.items()]}}
 
@@ -98,14 +100,15 @@ def _bodies(name: str, need: GpuNeed, facts: Facts) -> list[Json]:
     amounts = {MEMORY: _mib_text(need.memory_mib)} if need.memory_mib else {}
     if need.compute_percent:
         amounts[COMPUTE] = str(need.compute_percent)
+    selectors = need.selectors if need.is_whole else (*need.selectors, _SHAREABLE)
     is_relative = not (need.memory_mib or need.has_all_memory)
     if not (is_relative or need.alone):
-        return [_body(GPU_CLASS, need.selectors, amounts)]
+        return [_body(GPU_CLASS, selectors, amounts)]
     bodies: list[Json] = []
     for size in sorted(facts.supply.gpu_sizes(need.selectors)):
         if is_relative and not size.memory_bytes:
             continue
-        tests, own = list(need.selectors), dict(amounts)
+        tests, own = list(selectors), dict(amounts)
         if is_relative:
             tests.append(capacity_test(MEMORY, "==", _mib_text(size.memory_bytes // MIB)))
             own[MEMORY] = _mib_text(size.memory_bytes // MIB * need.memory_percent // 100)
@@ -143,7 +146,4 @@ def _mib_text(mib: int) -> str:
 
 def _require_sharing(facts: Facts, consequence: str) -> None:
     if not facts.sharing:
-        raise RefusalError(
-            f"sharing is off in this cluster, so {consequence}. Turn on the feature gate "
-            "DRAConsumableCapacity."
-        )
+        raise RefusalError(without_sharing(consequence))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from dra_gpu_driver.admission.facts import RefusalError
+from dra_gpu_driver.admission.facts import MIG_CLASS, RefusalError
 from dra_gpu_driver.admission.legacy.needs import Context, GpuNeed, System, memory_mib
 from dra_gpu_driver.model.devices import DRIVER_NAME
 
@@ -24,6 +24,8 @@ _MAX_SELECTOR_BYTES = 10 * 1024
 def _read(amounts: Mapping[str, int], context: Context) -> GpuNeed | None:
     count = amounts.get(_COUNT, 1)
     if not count:
+        if any(amounts.values()):
+            context.warnings.append(f"a container with {_COUNT}: 0 gets no GPU, whatever its other amounts.")
         return None
     for name in (_PERCENTAGE, _CORES):
         if amounts.get(name, 0) > 100:
@@ -53,7 +55,7 @@ def _check_annotations(context: Context) -> None:
     if "hami-core" not in mode:
         raise RefusalError(
             f"the annotation {_MODE} is {mode[:20]!r}, but only hami-core shares can be converted. Remove "
-            "it, or write a claim: MIG devices have the class mig.dra.internal."
+            f"it, or write a claim: MIG devices have the class {MIG_CLASS}."
         )
     for name in _POLICIES:
         policy = context.annotations.get(name, "")

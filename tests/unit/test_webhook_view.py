@@ -1,0 +1,90 @@
+"""What the webhook makes of the cluster's lists, also when they are long or cannot be read."""
+
+from unittest.mock import Mock
+
+from dra_gpu_driver.admission.facts import GpuSize
+from dra_gpu_driver.admission.inventory import Inventory, parse_slice
+from dra_gpu_driver.admission.templates import Templates
+from dra_gpu_driver.admission.view import CONVERTED_LABEL, ClusterView
+from dra_gpu_driver.cpu.pools import PoolPart
+from dra_gpu_driver.cpu.topology import Core
+from dra_gpu_driver.kube import mirror
+from dra_gpu_driver.kube.api import ApiError
+from dra_gpu_driver.kube.follow import Listed
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
+from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.publish.slices import Layout, slice_contents
+
+from support.manifests import DRIVER, GIB
+
+
+def published(driver, devices):
+    (content,) = slice_contents(devices, Layout(sharing=True, placeholders=True, taints=True))
+    spec = {"driver": driver, "pool": {"name": "node"}, "devices": content}
+    return {"metadata": {"name": "slice"}, "spec": spec}
+
+
+def gpu(kind, gib, *, divisible=True):
+    return Gpu(f"GPU-{gib}", 0, gib * GIB, {"type": kind}, divisible).as_device(shareable=True, slots=16)
+
+
+def pool(name, mode, threads):
+    return PoolPart(name, mode, 0, (Core(frozenset(range(threads)), 0, (), (0, 0)),)).as_device()
+
+
+def test_a_core_costs_the_most_threads_of_any_matching_exclusive_pool():
+    pools = [pool("wide", Mode.EXCLUSIVE, 2), pool("narrow", Mode.EXCLUSIVE, 1), pool("web", Mode.SHARED, 4)]
+    inventory = Inventory(lambda _: [parse_slice(published(CPU_DRIVER_NAME, pools))])
+
+    assert inventory.cpus_per_unit([]) == 2
+    assert inventory.cpus_per_unit([f'device.attributes["{CPU_DRIVER_NAME}"].pool == "narrow"']) == 1
+
+
+def test_only_gpus_that_can_be_shared_have_a_size():
+    gpus = [gpu("gpu", 1), gpu("unavailable", 2), gpu("mig-parent", 3), gpu("gpu", 4, divisible=False)]
+    inventory = Inventory(lambda _: [parse_slice(published(DRIVER, gpus))])
+
+    assert inventory.gpu_sizes([]) == {GpuSize(GIB, 16), GpuSize(2 * GIB, 16)}
+
+
+def test_a_broken_watch_does_not_make_each_review_list_every_slice(monkeypatch, caplog):
+    def follow(_api, _path, query):
+        if query.get("fieldSelector") == f"spec.driver={DRIVER}":
+            yield Listed([published(DRIVER, [gpu("gpu", 1)])])
+            yield ApiError("broken")
+
+    monkeypatch.setattr(mirror, "follow", follow)
+    api = Mock()
+    view = ClusterView(api, "default")
+
+    view.start(Mock)
+
+    wait_for("the watch to break", lambda: "broken" in caplog.text)
+    assert view.inventory.gpu_sizes([]) == {GpuSize(GIB, 16)}
+    assert api.mock_calls == []
+
+
+def test_a_sweep_reads_pods_by_the_page_and_goes_on_past_a_namespace_that_fails():
+    def template(namespace, name):
+        labels = {CONVERTED_LABEL: "true"}
+        return {"metadata": {"namespace": namespace, "name": name, "labels": labels, "resourceVersion": "7"}}
+
+    def get(path, query):
+        if path.endswith("templates"):
+            names = [("bad", "converted-a"), ("good", "converted-used"), ("good", "converted-unused")]
+            return {"items": [template(*each) for each in names]}
+        if "/bad/" in path:
+            raise ApiError("too slow")
+        assert "limit" in query or "labelSelector" in query
+        if "continue" not in query:
+            return {"metadata": {"continue": "more"}, "items": []}
+        spec = {"resourceClaims": [{"resourceClaimTemplateName": "converted-used"}]}
+        return {"metadata": {}, "items": [{"metadata": {"namespace": "good"}, "spec": spec}]}
+
+    api = Mock(get=get)
+
+    Templates(api, ClusterView(api, "default"), keep_seconds=60).sweep()
+
+    (deletion,) = api.delete.mock_calls
+    assert deletion.args[0].endswith("/good/resourceclaimtemplates/converted-unused?resourceVersion=7")
