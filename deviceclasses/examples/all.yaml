@@ -1,4 +1,4 @@
-# Every GPU of a node. If some are in use, the pod does not start, and its events name them.
+# Every GPU of a node. While some are in use, the pod does not start.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

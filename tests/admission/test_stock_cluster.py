@@ -2,10 +2,13 @@
 
 import pytest
 
+from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.simulator.condition import Board
 from dra_gpu_driver.model.errors import DriverError
 
 from support.admission import old, old_pod, submit, webhook_lab
-from support.manifests import claim, pod, request
+from support.manifests import claim, pod, request, workload
+from support.space import published_gpus
 
 
 @pytest.fixture(scope="module")
@@ -37,3 +40,15 @@ def test_claims_still_apply_twice_and_run_with_a_warning_on_their_amounts(space)
 
     space.create(pod("shares"), pod("admin"))
     assert [len(space.view(name).gpus) for name in ("shares", "admin")] == [2, 3]
+
+
+def test_all_waits_for_a_sick_gpu_also_without_taints(space, lab):
+    board = Board(lab.directory.node_files / "driver", 1)
+    board.lose()
+    wait_for("it to leave the class", lambda: len(published_gpus(lab)) == 2)
+
+    space.create(*workload("all", request(all=True)))
+
+    assert "1 of the 3 on node lab are full or sick" in space.event("all", "FailedScheduling")
+    board.recover()
+    assert len(space.view("all").gpus) == 3

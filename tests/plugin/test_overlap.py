@@ -90,3 +90,12 @@ def test_the_new_limiter_is_installed_beside_the_one_that_containers_have_open(p
         plugin.stop()
         wait_for("the new limiter", lambda: limiter.read_bytes() == current, 30)
         assert mounted.read() == b"an earlier release's"
+
+
+def test_a_plugin_that_is_told_to_stop_as_it_takes_the_lead_stops(plugin):
+    plugin.start()
+    for _ in range(3):
+        twin = plugin.start_beside()
+        plugin.stop()
+        assert twin.stop() == 0
+        plugin.start()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dra_gpu_driver.lab.commands import wait_for
+from dra_gpu_driver.lab.components import ALPHA_GATES
 from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
 from dra_gpu_driver.lab.observe import allocator
 
@@ -17,7 +18,11 @@ ADMIN = ("admin", "unlimited", "unlimited")
 
 @pytest.fixture(scope="module")
 def mixed_lab():
-    with temporary_lab(LabSpec("a100/3g+1g,h100pciex3,gb10", values=[WITHOUT_WEBHOOK])) as cluster:
+    with temporary_lab(
+        LabSpec(
+            "a100/3g+1g,h100pciex3,gb10", (*ALPHA_GATES, "ResourceHealthStatus"), values=[WITHOUT_WEBHOOK]
+        )
+    ) as cluster:
         yield cluster
 
 

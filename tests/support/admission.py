@@ -26,9 +26,6 @@ RESOURCES = {
     "vcuda_memory": "tencent.com/vcuda-memory",
     "exclusive_cores": "cmk.intel.com/exclusive-cores",
 }
-# If two pods start on one claim at once, the 1.34 kubelet lists its devices twice under this gate, and the
-# API server then refuses every status of both.
-_GATES = [gate for gate in ALPHA_GATES if gate != "ResourceHealthStatus"]
 
 
 def old(name="main", **amounts):
@@ -88,7 +85,7 @@ def start_converting(space):
 
 
 @contextmanager
-def webhook_lab(gpus, gates=_GATES, **spec):
+def webhook_lab(gpus, gates=ALPHA_GATES, **spec):
     values = ["webhook.extraArgs={--keep-templates-seconds=9}"]
     with temporary_lab(LabSpec(gpus, gates, values=values, **spec)) as cluster:
         yield cluster

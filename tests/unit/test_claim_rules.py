@@ -14,8 +14,8 @@ from dra_gpu_driver.admission.meaning import as_meant, warnings_on_meaning
 from dra_gpu_driver.admission.placement import steer
 from dra_gpu_driver.admission.protocol import json_patch
 from dra_gpu_driver.admission.specs import asks
-from dra_gpu_driver.hardware.nvml import _MIG_ENGINES
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
+from dra_gpu_driver.model.devices import MIG_ENGINES
 
 from support.admission import EXCLUSIVE, SHARED, facts
 from support.manifests import DRIVER, alternative, attribute, claim, container, opaque, pod, request
@@ -86,7 +86,7 @@ def test_what_is_right_passes_in_silence(asked):
 def test_a_home_made_class_may_ask_for_any_engine_of_a_mig_device():
     either = facts(classes={"mine": [f'{attribute("type")} != "placeholder"']})
 
-    assert check_claim(spec(request(device_class="mine", **dict.fromkeys(_MIG_ENGINES, 0))), either) == []
+    assert check_claim(spec(request(device_class="mine", **dict.fromkeys(MIG_ENGINES, 0))), either) == []
 
 
 def test_warnings():

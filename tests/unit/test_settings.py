@@ -54,11 +54,14 @@ def test_a_flag_beats_the_environment_which_beats_the_file(config, monkeypatch):
 
 
 def test_every_flag_has_an_environment_variable():
-    commands = [*main.commands.values(), *main.commands["lab"].commands.values()]
+    commands = [main.get_command(None, name) for name in main.list_commands(None)]
+    commands += main.get_command(None, "lab").commands.values()
     options = [each for command in commands for each in command.params if isinstance(each, click.Option)]
 
     assert len(options) > 20
-    assert [each.name for each in options if each.envvar != f"DRA_GPU_{each.name.upper()}"] == []
+    assert [
+        each.name for each in options if each.envvar != "DRA_GPU" + each.opts[0][1:].upper().replace("-", "_")
+    ] == []
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 # A share of a GPU, and 2 cores on the same NUMA node.
 # Pools do not lower the node's allocatable CPU, so each container repeats its amount in requests.cpu. With two
-# threads to a core, write twice the number of cores there.
+# threads to a core, write twice the number of cores there, or leave that to the webhook.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -1,6 +1,6 @@
 # From the 8 cores of the pool "dataplane", one pod gets 3 and another 5.
 # Pools do not lower the node's allocatable CPU, so each container repeats its amount in requests.cpu. With two
-# threads to a core, write twice the number of cores there.
+# threads to a core, write twice the number of cores there, or leave that to the webhook.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

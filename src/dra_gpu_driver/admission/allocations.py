@@ -29,5 +29,5 @@ def check_allocation(item: Json, facts: Facts, inventory: Inventory) -> None:
         if missing := matching - {result.device for result in results}:
             raise RefusalError(
                 f"request {request.name} asks for All GPUs, but {len(missing)} of the {len(matching)} on "
-                f"node {node} have no room. The pod waits until a node has room on all of them."
+                f"node {node} are full or sick. The pod waits until a node has room on all of them."
             )

@@ -15,14 +15,19 @@ from dra_gpu_driver.admission.facts import (
     RefusalError,
 )
 from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, asks, dig
-from dra_gpu_driver.cpu.provider import MIN_MILLICPUS
 from dra_gpu_driver.model.claims import Json
-from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME
-from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
+from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME, MIN_MILLICPUS
+from dra_gpu_driver.model.devices import (
+    COMPUTE,
+    DRIVER_NAME,
+    FULL_COMPUTE_PERCENT,
+    MEMORY,
+    MIG_ENGINES,
+    SLOTS,
+)
 from dra_gpu_driver.model.parts import whole_name
 from dra_gpu_driver.model.quantity import MIB
 
-_MIG_ENGINES = ("multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 _GPU_CAPACITIES = (MEMORY, COMPUTE, SLOTS)
 _OTHER_SYSTEMS_WORDS = {
     **dict.fromkeys(("mem", "gpumem", "gpu-mem", "vram"), MEMORY),
@@ -88,7 +93,7 @@ def _mistakes(ask: Ask, kind: Kind) -> Iterator[str]:
     for name, amount in ask.amounts.items():
         if name not in known:
             yield f"there is no capacity {name!r}. {_spelling(name, known)}"
-        elif name in _MIG_ENGINES or (ask.is_admin and not amount):
+        elif name in MIG_ENGINES or (ask.is_admin and not amount):
             continue
         elif problem := _amount_problem(name, amount, kind):
             yield f"`{name}: {ask.written_amounts[name]}` {problem}"
@@ -98,7 +103,7 @@ def _capacities(class_name: str, kind: Kind) -> tuple[str, ...]:
     if kind in CPU_KINDS:
         return (CPU,)
     # A home-made class may hold MIG devices without saying so.
-    return _GPU_CAPACITIES if class_name in (GPU_CLASS, ADMIN_CLASS) else _GPU_CAPACITIES + _MIG_ENGINES
+    return _GPU_CAPACITIES if class_name in (GPU_CLASS, ADMIN_CLASS) else _GPU_CAPACITIES + MIG_ENGINES
 
 
 def _spelling(name: str, known: Collection[str]) -> str:

@@ -57,9 +57,12 @@ def parse_slice(item: Json) -> Slice:
 
 
 def _parse_device(device: Json) -> Device:
+    attributes = {name: _parse_attribute(value) for name, value in device.get("attributes", {}).items()}
+    if attributes.get("type") == DeviceType.UNAVAILABLE:
+        attributes["type"] = DeviceType.GPU.value  # so `All` waits for it, as it does for a tainted one
     return Device(
         device["name"],
-        {name: _parse_attribute(value) for name, value in device.get("attributes", {}).items()},
+        attributes,
         {name: int(parse_quantity(each["value"])) for name, each in device.get("capacity", {}).items()},
         shareable=bool(device.get("allowMultipleAllocations")),
     )

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_gpu_driver.cpu.provider import MIN_MILLICPUS
-from dra_gpu_driver.model.cpus import CpuGrant, Mode, format_cpus
+from dra_gpu_driver.model.cpus import MIN_MILLICPUS, CpuGrant, Mode, format_cpus
 from dra_gpu_driver.model.errors import DriverError
 
 

@@ -10,7 +10,15 @@ from pathlib import Path
 from dra_gpu_driver.cpu.choice import choose_cores
 from dra_gpu_driver.cpu.pools import PoolPart, cpus_of
 from dra_gpu_driver.model.claims import Claim, ClaimRef, Result
-from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME, CpuGrant, Mode, format_cpus, parse_cpus
+from dra_gpu_driver.model.cpus import (
+    CPU,
+    CPU_DRIVER_NAME,
+    MIN_MILLICPUS,
+    CpuGrant,
+    Mode,
+    format_cpus,
+    parse_cpus,
+)
 from dra_gpu_driver.model.errors import ClaimError, Reason
 from dra_gpu_driver.model.grants import Plan, grant_ids_of
 from dra_gpu_driver.prepare.bookings import Bookings
@@ -19,8 +27,6 @@ from dra_gpu_driver.prepare.provider import Rendered, StillHeldError
 from dra_gpu_driver.prepare.specs import cdi_device, mount, render_spec
 
 CONTAINER_GRANTS = "/etc/dra-cpu/grants"
-# The kernel takes no quota under a millisecond.
-MIN_MILLICPUS = 10
 
 Holding = tuple[ClaimRef, CpuGrant]
 

@@ -9,6 +9,7 @@ from typing import Any
 import pynvml
 
 from dra_gpu_driver.hardware.cards import NVSWITCH, Card, DriverVersions, MigInstance
+from dra_gpu_driver.model.devices import MIG_ENGINES
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.quantity import MIB
 
@@ -44,14 +45,14 @@ _BRANDS = {
     16: "TitanRTX",
 }
 _ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
-_MIG_ENGINES = {
-    "multiprocessors": "multiprocessorCount",
-    "copyEngines": "sharedCopyEngineCount",
-    "decoders": "sharedDecoderCount",
-    "encoders": "sharedEncoderCount",
-    "jpegEngines": "sharedJpegCount",
-    "ofaEngines": "sharedOfaCount",
-}
+_ENGINE_FIELDS = (
+    "multiprocessor",
+    "sharedCopyEngine",
+    "sharedDecoder",
+    "sharedEncoder",
+    "sharedJpeg",
+    "sharedOfa",
+)
 _FACT_IS_ABSENT = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
@@ -141,7 +142,10 @@ def _mig_instances(parent: object) -> Iterator[MigInstance]:
                 gpu_instance=pynvml.nvmlDeviceGetGpuInstanceId(handle),
                 compute_instance=pynvml.nvmlDeviceGetComputeInstanceId(handle),
                 memory_bytes=attributes.memorySizeMB * MIB,
-                engines={name: getattr(attributes, field) for name, field in _MIG_ENGINES.items()},
+                engines={
+                    name: getattr(attributes, f"{field}Count")
+                    for name, field in zip(MIG_ENGINES, _ENGINE_FIELDS, strict=True)
+                },
             )
 
 

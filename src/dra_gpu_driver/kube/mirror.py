@@ -60,7 +60,11 @@ class Mirror(Generic[T]):
             return [value for group in groups for value in group.values()]
 
     def fetch_all(self, namespace: str) -> list[T]:
-        return list(map(self._reduce, self._api.get(self.path(namespace), self._query)["items"]))
+        return [
+            self._reduce(item)
+            for page in self._api.pages(self.path(namespace), self._query)
+            for item in page["items"]
+        ]
 
     def _follow(self, watcher: Api) -> None:
         try:

@@ -17,7 +17,7 @@ from dra_gpu_driver.lab.places import (
     SERVICE_NETWORK,
 )
 
-ALPHA_GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource", "ResourceHealthStatus")
+ALPHA_GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource")
 
 # An unprivileged node cannot manage cgroups, AppArmor or OOM scores. The native snapshotter needs no
 # particular kernel, and the images are small enough to copy.

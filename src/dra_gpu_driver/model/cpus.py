@@ -15,6 +15,8 @@ CPU_DRIVER_NAME = "cpu.dra.internal"
 CPU = "cpu"
 # The most that Linux can be built for.
 MAX_CPUS = 8192
+# The kernel takes no quota under a millisecond.
+MIN_MILLICPUS = 10
 
 _RANGE = re.compile(r"\s*([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?")
 _GRANT_FILE_VERSION = 1

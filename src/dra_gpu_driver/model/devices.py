@@ -11,6 +11,7 @@ MEMORY = "memory"
 COMPUTE = "compute"
 SLOTS = "slots"
 FULL_COMPUTE_PERCENT = 100
+MIG_ENGINES = ("multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 
 
 class DeviceType(enum.StrEnum):

@@ -56,8 +56,7 @@ class Daemon:
     def run(self) -> None:
         """Until SIGTERM or SIGINT. The slices stay, so that a restart does not disturb the scheduler."""
         around, jobs = self._around, self._around.jobs
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: jobs.stop.set())
+        jobs.stop_on(signal.SIGTERM, signal.SIGINT)
         jobs.start(self._follow_node)
         jobs.start(around.events.keep_sending)
         self._gpus.start()

@@ -1,6 +1,7 @@
 """The daemon's threads."""
 
 import logging
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -29,6 +30,16 @@ class Jobs:
                 self._fail(DriverError(repr(error)))
 
         threading.Thread(target=run, name=job.__name__, daemon=True).start()
+
+    def stop_on(self, *signals: int) -> None:
+        """Before any other thread starts. A handler would not run if the signal went to one of those."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+        def await_signal() -> None:
+            signal.sigwait(signals)
+            self.stop.set()
+
+        self.start(await_signal)
 
     def repeat(self, job: Callable[[], None], seconds: float) -> None:
         def repeat() -> None:
