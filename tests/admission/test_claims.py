@@ -121,7 +121,7 @@ def test_all_also_waits_for_a_tenant_that_the_webhook_never_saw(space, uuids):
     space.create(old_pod(old(gpu=1), name="tenant"))
     assert space.view("tenant").gpus == [uuids[0]]
     space.create(*workload("all", request(all=True)))
-    assert waits_because(space, "all", "1 of the 4 on node lab have no room")
+    assert waits_because(space, "all", "1 of the 4 on node lab are full or sick")
 
     space.kubectl("delete", "pod/tenant")
 
