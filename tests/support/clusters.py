@@ -59,7 +59,8 @@ def gpu_devices(node_name, *memories_mib, slots=16, sharing=True, placeholders=T
         )
         for index, mib in enumerate(memories_mib)
     ]
-    (devices,) = slice_contents(gpus, Layout(sharing, slots, placeholders and sharing, taints=True))
+    offered = [gpu.as_device(shareable=sharing, slots=slots) for gpu in gpus]
+    (devices,) = slice_contents(offered, Layout(sharing, placeholders and sharing, taints=True))
     return devices
 
 
