@@ -286,3 +286,15 @@ def test_effective_lies_between_any_one_container_and_reserved(requests, pods):
             <= gpu.totals.effective.memory_bytes
             <= gpu.totals.reserved.memory_bytes
         )
+
+
+def test_a_container_has_every_part_of_a_split_request():
+    held = allocated("c", share("n", 0, 1000), share("n", 1, 1000, name="gpu--part-2"))
+    use = {(clusters.gpu_uuid("n", 1), "default", "c", "gpu"): (300 * MIB, 0)}
+    user = on_node(pod("p", container("main", "c/gpu")), "n")
+
+    (account,) = account_cluster(snapshot_of(*NODE, held, user, use={"n": use})).workloads
+
+    assert [row.container.name for row in account.rows] == ["main", "main"]
+    assert (account.totals.effective, account.totals.used) == (amounts(2000, 0, 2), amounts(300, 0, 0))
+    assert not account.advice

@@ -11,6 +11,7 @@ from dra_gpu_driver.model.cluster.capacity import Amount, parse_amounts
 from dra_gpu_driver.model.cluster.nodes import NodeSelector, parse_node_selector
 from dra_gpu_driver.model.cluster.pools import DeviceKey
 from dra_gpu_driver.model.cluster.taints import Toleration, parse_tolerations
+from dra_gpu_driver.model.parts import whole_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,7 @@ def parse_cluster_claim(claim: Json) -> ClusterClaim:
 def _parse_booking(result: Json) -> Booking:
     shared = "shareID" in result or "consumedCapacity" in result
     return Booking(
-        sys.intern(result["request"].partition("/")[0]),
+        sys.intern(whole_name(result["request"].partition("/")[0])),
         (sys.intern(result["driver"]), sys.intern(result["pool"]), sys.intern(result["device"])),
         bool(result.get("adminAccess")),
         _shared_amounts(tuple(result.get("consumedCapacity", {}).items())) if shared else None,
