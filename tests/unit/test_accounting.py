@@ -298,3 +298,13 @@ def test_a_container_has_every_part_of_a_split_request():
     assert [row.container.name for row in account.rows] == ["main", "main"]
     assert (account.totals.effective, account.totals.used) == (amounts(2000, 0, 2), amounts(300, 0, 0))
     assert not account.advice
+
+
+def test_a_gpus_use_includes_processes_whose_claim_is_gone():
+    owners = {("default", "p", "gpu"): 100, ("default", "force-deleted", "gpu"): 20, ("", "", ""): 3}
+    use = {(clusters.gpu_uuid("n", 0), *owner): (mib * MIB, 0) for owner, mib in owners.items()}
+
+    account = account_cluster(snapshot_of(*NODE, *tenant("p", share("n", 0, 1000)), use={"n": use}))
+
+    assert [gpu.totals.used for gpu in account.gpus] == [amounts(123, 0, 0), NOTHING]
+    assert account.namespaces["default"].used == amounts(100, 0, 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dra_gpu_driver.model.cluster.claims import ClusterClaim
 from dra_gpu_driver.model.cluster.pods import Pod
 from dra_gpu_driver.model.cluster.pools import OWN_DRIVERS, DeviceKey, Pool
-from dra_gpu_driver.model.cluster.snapshot import NodeUse, UseKey
+from dra_gpu_driver.model.cluster.snapshot import NodeUse
 from dra_gpu_driver.model.devices import PLACEHOLDER_PREFIX
 from dra_gpu_driver.usage.amounts import NOTHING, Amounts, Totals, add_totals, remainder, total, total_known
 from dra_gpu_driver.usage.effective import Share, Stages, by_device, effective_by_device
@@ -139,8 +139,8 @@ def _account_device(
     reserved = total([share.reserved for share in shares])
     used = None
     if use is not None and not device.is_cpu_pool:
-        unclaimed: UseKey = (device.uuid, "", "", "")
-        used = total_known([Amounts(*use.get(unclaimed, (0, 0))), *(share.used for share in shares)])
+        # Not only the shares': a force-deleted pod's processes outlive its claim.
+        used = total([Amounts(*amounts) for key, amounts in use.items() if key[0] == device.uuid])
     is_open = device.offer and (device.offer.shareable or reserved == NOTHING)
     free = remainder(device.capacity, reserved) if is_open and device.state is State.READY else NOTHING
     with_pod = {row.share for row in rows}
