@@ -6,7 +6,7 @@ import uuid
 from dra_gpu_driver.kube.sources import ALWAYS_SERVED
 from dra_gpu_driver.model.cluster.snapshot import Snapshot
 from dra_gpu_driver.model.devices import Gpu, Version
-from dra_gpu_driver.publish.slices import Layout, slice_contents
+from dra_gpu_driver.publish.slices import Layout, encode_device, slice_contents
 
 from support.manifests import DRIVER, MIB, RESOURCE_V1, attribute, claim, device_class, pod, request, result
 
@@ -73,9 +73,14 @@ def tainted(device, value="xid-79"):
     return device | {"taints": [{"key": f"{DRIVER}/unhealthy", "value": value, "effect": "NoSchedule"}]}
 
 
-def mig_instance(parent, number, mib):
+def mig_parent(device):
+    taint = {"key": f"{DRIVER}/mig-parent", "effect": "NoSchedule"}
+    return retyped(device, "mig-parent") | {"taints": [taint]}
+
+
+def mig_instance(parent, number, mib, sharing=True):
     name = f"MIG-{uuid.UUID(int=number << 96 | 1)}"
-    base = {"name": name.lower(), "attributes": {}, "capacity": {"memory": {"value": f"{mib}Mi"}}}
+    base = encode_device(Gpu(name, 0, mib * MIB, {}, divisible=False).as_device(shareable=sharing, slots=16))
     return retyped(
         base, "mig", uuid=name, parentUUID=parent["attributes"]["uuid"]["string"], profile="1g.10gb"
     )

@@ -60,7 +60,7 @@ def _made_up_node():
     *placeholders, sick, parent = clusters.gpu_devices("far", 8192, 8192, product=HOSTILE)
     devices = [
         clusters.tainted(sick),
-        clusters.retyped(parent, "mig-parent"),
+        clusters.mig_parent(parent),
         clusters.mig_instance(parent, 1, 4096),
     ]
     pools = [clusters.cpu_pool("fast", "exclusive", 8), clusters.cpu_pool("rest", "shared", 4)]

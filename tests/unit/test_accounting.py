@@ -167,7 +167,7 @@ def test_every_type_of_device():
         well,
         clusters.tainted(sick),
         clusters.retyped(withheld, "unavailable"),
-        clusters.retyped(parent, "mig-parent"),
+        clusters.mig_parent(parent),
     ]
     account = account_cluster(
         snapshot_of(
@@ -308,3 +308,13 @@ def test_a_gpus_use_includes_processes_whose_claim_is_gone():
 
     assert [gpu.totals.used for gpu in account.gpus] == [amounts(123, 0, 0), NOTHING]
     assert account.namespaces["default"].used == amounts(100, 0, 0)
+
+
+@pytest.mark.parametrize(("condition", "not_ready"), [(dict, 0), (clusters.tainted, 1)])
+def test_a_card_in_mig_mode_is_one_gpu_and_not_a_fault(condition, not_ready):
+    (card,) = clusters.gpu_devices("n", 10000, placeholders=False)
+    devices = [clusters.mig_parent(card), *(clusters.mig_instance(card, number, 4000) for number in (1, 2))]
+
+    node = account_cluster(snapshot_of(clusters.resource_slice("n", [*map(condition, devices)]))).nodes["n"]
+
+    assert (node.gpu_count, node.not_ready_count, node.capacity) == (1, not_ready, amounts(8000, 0, 2))

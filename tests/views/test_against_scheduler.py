@@ -77,7 +77,7 @@ def random_node(dice, name, case):
         if not sharing and dice.random() < 0.4:
             held.append(result(clusters.gpu_name(name, index), name))
     if not sharing and dice.random() < 0.5:
-        devices.append(clusters.mig_instance(devices[-1], 1, 4096))
+        devices.append(clusters.mig_instance(devices[-1], 1, 4096, sharing=False))
     taints = [{"key": "team", "effect": "NoSchedule"}] if dice.random() < 0.08 else []
     yield clusters.node(name, {"case": case}, taints=taints)
     yield clusters.resource_slice(name, devices, count=2 if dice.random() < 0.06 else 1)

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from dra_gpu_driver.model.cluster.capacity import Amount
 from dra_gpu_driver.model.cluster.claims import Booking, ClusterClaim
 from dra_gpu_driver.model.cluster.pools import DeviceKey, Offer
-from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
-from dra_gpu_driver.model.devices import COMPUTE, FULL_COMPUTE_PERCENT, MEMORY, SLOTS
+from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME, Mode
+from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, FULL_COMPUTE_PERCENT, MEMORY, SLOTS, DeviceType
 from dra_gpu_driver.usage.amounts import NOTHING, Amounts
+
+# Every card in MIG mode has it where taints exist, so it tells of no fault.
+_MIG_MODE_TAINT = f"{DRIVER_NAME}/{DeviceType.MIG_PARENT}"
 
 
 class DeviceKind(enum.StrEnum):
-    GPU = "gpu"
-    MIG = "mig"
-    MIG_PARENT = "mig-parent"
-    EXCLUSIVE_CPUS = "exclusive"
-    SHARED_CPUS = "shared"
+    GPU = DeviceType.GPU.value
+    MIG = DeviceType.MIG.value
+    MIG_PARENT = DeviceType.MIG_PARENT.value
+    EXCLUSIVE_CPUS = Mode.EXCLUSIVE.value
+    SHARED_CPUS = Mode.SHARED.value
 
 
 class State(enum.StrEnum):
@@ -54,8 +57,13 @@ class Equipment:
         return self.key[0] == CPU_DRIVER_NAME
 
     @property
+    def card(self) -> str:
+        """The UUID of the physical GPU."""
+        return str(self.offer.attributes.get("parentUUID", self.uuid)) if self.offer else self.uuid
+
+    @property
     def condition(self) -> str:
-        if self.offer and self.offer.taints:
+        if self.offer and self.state is State.TAINTED:
             return ", ".join(str(taint).removeprefix(f"{self.key[0]}/") for taint in self.offer.taints)
         return "MIG mode" if self.kind is DeviceKind.MIG_PARENT and self.state is State.READY else self.state
 
@@ -78,8 +86,9 @@ def list_equipment(offers: Sequence[Offer]) -> Iterator[Equipment]:
         kind = _kind(offer, has_instances=uuid in parents)
         model = attributes.get("profile") if kind is DeviceKind.MIG else None
         model = model or attributes.get("productName") or attributes.get("pool", "")
-        state = State.TAINTED if offer.taints else State.READY
-        if attributes.get("type") == "unavailable":
+        is_tainted = any(taint.key != _MIG_MODE_TAINT for taint in offer.taints)
+        state = State.TAINTED if is_tainted else State.READY
+        if attributes.get("type") == DeviceType.UNAVAILABLE:
             state = State.UNAVAILABLE
         yield Equipment(offer.key, kind, uuid, str(model), state, _capacity(offer, kind), offer)
 
@@ -89,7 +98,7 @@ def missing_equipment(claim: ClusterClaim, booking: Booking) -> Equipment:
     driver, _, name = key = booking.device
     if driver == CPU_DRIVER_NAME:
         asks = (ask for asks in claim.demand.requests for ask in asks if ask.main_request == booking.request)
-        is_exclusive = any(ask.device_class == f"exclusive.{CPU_DRIVER_NAME}" for ask in asks)
+        is_exclusive = any(ask.device_class == f"{Mode.EXCLUSIVE}.{CPU_DRIVER_NAME}" for ask in asks)
         kind = DeviceKind.EXCLUSIVE_CPUS if is_exclusive else DeviceKind.SHARED_CPUS
         return Equipment(key, kind, name, "", State.MISSING, NOTHING, None)
     # A GPU's name is its UUID in lower case.
@@ -101,23 +110,25 @@ def _kind(offer: Offer, *, has_instances: bool) -> DeviceKind:
     """The type `unavailable` hides what a device is, so the other attributes count too."""
     published = offer.attributes.get("type")
     if offer.driver == CPU_DRIVER_NAME:
-        return DeviceKind.EXCLUSIVE_CPUS if published == "exclusive" else DeviceKind.SHARED_CPUS
-    if published == "mig" or str(offer.attributes.get("uuid")).startswith("MIG-"):
+        return DeviceKind.EXCLUSIVE_CPUS if published == Mode.EXCLUSIVE else DeviceKind.SHARED_CPUS
+    if published == DeviceType.MIG or str(offer.attributes.get("uuid")).startswith("MIG-"):
         return DeviceKind.MIG
-    return DeviceKind.MIG_PARENT if published == "mig-parent" or has_instances else DeviceKind.GPU
+    return DeviceKind.MIG_PARENT if published == DeviceType.MIG_PARENT or has_instances else DeviceKind.GPU
 
 
 def _capacity(offer: Offer, kind: DeviceKind) -> Amounts:
     if kind is DeviceKind.MIG_PARENT:
         return NOTHING  # its instances are counted
     # A device that is offered only whole has room for one holder, who gets all of its time.
-    implied = {SLOTS: 1, COMPUTE: FULL_COMPUTE_PERCENT if kind is DeviceKind.GPU else 0}
+    implied = {SLOTS: 1, COMPUTE: FULL_COMPUTE_PERCENT}
     return _as_amounts(kind, implied | {name: each.value for name, each in offer.capacity.items()})
 
 
 def _as_amounts(kind: DeviceKind, amounts: Mapping[str, Amount]) -> Amounts:
     if kind is DeviceKind.EXCLUSIVE_CPUS:
-        return Amounts(exclusive_cores=int(amounts.get("cpu", 0)))
+        return Amounts(exclusive_cores=int(amounts.get(CPU, 0)))
     if kind is DeviceKind.SHARED_CPUS:
-        return Amounts(shared_millicores=int(amounts.get("cpu", 0) * 1000))
-    return Amounts(int(amounts.get(MEMORY, 0)), int(amounts.get(COMPUTE, 0)), int(amounts.get(SLOTS, 0)))
+        return Amounts(shared_millicores=int(amounts.get(CPU, 0) * 1000))
+    # Each MIG instance is published with 100, which would make seven GPUs' compute of one card.
+    compute = 0 if kind is DeviceKind.MIG else amounts.get(COMPUTE, 0)
+    return Amounts(int(amounts.get(MEMORY, 0)), int(compute), int(amounts.get(SLOTS, 0)))

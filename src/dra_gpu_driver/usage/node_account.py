@@ -52,6 +52,7 @@ class NodeAccount:
     gpu_count: int
     """Of physical GPUs."""
     not_ready_count: int
+    """Of those, with the cards of which a MIG instance is not."""
 
     @property
     def models(self) -> str:
@@ -85,7 +86,7 @@ def account_node(name: str, inputs: NodeInputs) -> NodeAccount:
         total([each.free for each in devices]),
         add_totals([each.totals for each in devices]),
         sum(each.device.kind is not DeviceKind.MIG for each in gpus),
-        sum(each.device.state is not State.READY for each in gpus),
+        len({each.device.card for each in gpus if each.device.state is not State.READY}),
     )
 
 

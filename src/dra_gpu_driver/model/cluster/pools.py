@@ -10,7 +10,7 @@ from dra_gpu_driver.model.cluster.capacity import Capacity, parse_capacity
 from dra_gpu_driver.model.cluster.nodes import NodeSelector, parse_node_selector
 from dra_gpu_driver.model.cluster.taints import Taint, parse_taints
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
-from dra_gpu_driver.model.devices import DRIVER_NAME, Attribute, Version
+from dra_gpu_driver.model.devices import DRIVER_NAME, Attribute, DeviceType, Version
 
 OWN_DRIVERS = (DRIVER_NAME, CPU_DRIVER_NAME)
 
@@ -38,7 +38,7 @@ class Offer:
 
     @property
     def is_placeholder(self) -> bool:
-        return self.attributes.get("type") == "placeholder" and self.driver in OWN_DRIVERS
+        return self.attributes.get("type") == DeviceType.PLACEHOLDER and self.driver in OWN_DRIVERS
 
     def attribute(self, qualified_name: str) -> Attribute | None:
         found = self.attributes.get(qualified_name)
@@ -120,7 +120,7 @@ def parse_slice(resource_slice: Json) -> Slice:
     for device in spec.get("devices", ()):
         # A slice's placeholders are all alike, and four times as many as its GPUs. One stands for them.
         repeats = offers and offers[-1].is_placeholder
-        if not (repeats and device.get("attributes", {}).get("type") == {"string": "placeholder"}):
+        if not (repeats and device.get("attributes", {}).get("type") == {"string": DeviceType.PLACEHOLDER}):
             offers.append(_parse_offer(device, driver, pool["name"]))
     return Slice(
         driver,
