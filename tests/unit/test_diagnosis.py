@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from dra_gpu_driver.admission.meaning import split
 from dra_gpu_driver.dashboard.diagnoses import Diagnoses
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cluster.pools import parse_slice, parse_taint_rule
@@ -12,7 +13,18 @@ from dra_gpu_driver.usage.diagnosis.diagnose import diagnose
 
 from support import clusters
 from support.clusters import gpu_devices, gpu_name, gpu_node, node, resource_slice, share, snapshot_of, tenant
-from support.manifests import DRIVER, alternative, attribute, claim, container, pod, request, result, workload
+from support.manifests import (
+    DRIVER,
+    alternative,
+    attribute,
+    claim,
+    container,
+    on,
+    pod,
+    request,
+    result,
+    workload,
+)
 
 NODE = gpu_node("n", 8192, 8192, slots=2)
 FIRST = gpu_name("n", 0)[:12]
@@ -303,3 +315,40 @@ def test_a_page_gets_the_previous_diagnosis_until_the_new_one_is_ready(monkeypat
     assert diagnoses.get("fewer rights", waiting, busy) is None
     go_on.set()
     assert wait_for("the new one", lambda: diagnoses.get("all", waiting, busy).verdict == "blocked")
+
+
+def in_parts(count, *others, memory="1Gi"):
+    """As the webhook stores it."""
+    held, user = workload("p", request(count=count, memory=memory), *others)
+    split(held["spec"]["devices"], "gpu", count)
+    return held, user
+
+
+@pytest.mark.parametrize(
+    ("objects", "expected"),
+    [
+        ([*NODE, *in_parts(3)], [("p/gpu", "count", "asks for 3 devices; 2 match here, with room for 2")]),
+        ([*NODE, *BUSY, *in_parts(2, memory="4Gi")], [("p/gpu", "memory", "needs 4096 MiB")]),
+        (
+            [*NODE, *in_parts(2, request("whole"))],
+            [("", "together", "p/gpu (2 of 1024 MiB), p/whole (1 of default size)")],
+        ),
+        (
+            [*gpu_node("n", *[8192] * 16), *tenant("t", share("n", 0, 8192)), *in_parts(16)],
+            [("p/gpu", "count", "with room for 15"), ("p/gpu", "memory", "has 0 MiB free")],
+        ),
+    ],
+)
+def test_a_split_request_is_explained_as_it_was_written(objects, expected):
+    found = findings(why(*objects))
+
+    assert [(each.request, each.cause) for each in found] == [each[:2] for each in expected]
+    assert all(words in each.message for each, (*_, words) in zip(found, expected, strict=True))
+
+
+def test_a_withheld_gpu_that_the_request_does_not_select_is_left_out():
+    *others, card = gpu_devices("n", 8192, 8192)
+    hardware = node("n"), resource_slice("n", [*others, clusters.mig_parent(card)])
+    first_only = request(memory="9Gi", where=on(clusters.gpu_uuid("n", 0)))
+
+    assert [each.cause for each in findings(why(*hardware, *workload("p", first_only)))] == ["memory"]

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,7 +11,8 @@ from dra_gpu_driver.model.cluster.capacity import Amount, parse_amounts
 from dra_gpu_driver.model.cluster.nodes import NodeSelector, parse_node_selector
 from dra_gpu_driver.model.cluster.pools import DeviceKey
 from dra_gpu_driver.model.cluster.taints import Toleration, parse_tolerations
-from dra_gpu_driver.model.parts import whole_name
+from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.parts import part_names, whole_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,13 @@ class Constraint:
     def applies_to(self, ask: Ask) -> bool:
         return not self.requests or ask.name in self.requests or ask.main_request in self.requests
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The requests that admission made of one, if this is what keeps them on different GPUs."""
+        names = list(self.requests)
+        is_split = self.distinct and len(names) > 1 and names == part_names(names[0], len(names))
+        return self.requests if is_split and self.attribute == f"{DRIVER_NAME}/uuid" else ()
+
     def __str__(self) -> str:
         return f"{'distinctAttribute' if self.distinct else 'matchAttribute'}: {self.attribute}"
 
@@ -51,6 +59,14 @@ class Demand:
     requests: tuple[tuple[Ask, ...], ...]
     """Each request's alternatives, best first."""
     constraints: tuple[Constraint, ...] = ()
+
+    def as_written(self) -> Iterator[tuple[tuple[Ask, ...], int]]:
+        """Each request with the number of its parts. The first part stands for the others."""
+        splits = {each.parts[0]: each.parts for each in self.constraints if each.parts}
+        later = {name for parts in splits.values() for name in parts[1:]}
+        for asks in self.requests:
+            if asks and asks[0].name not in later:
+                yield asks, len(splits.get(asks[0].name, ())) or 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Selec
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, NodeVerdict, SchedulingError
 from dra_gpu_driver.usage.diagnosis.holdings import Holdings
 from dra_gpu_driver.usage.diagnosis.search import (
+    FIRST_MINOR_WITH_DISTINCT_COUNT,
     FIRST_MINOR_WITHOUT_INDEX_BUG,
     MOST_DEVICES_IN_A_CLAIM,
     AllBreaksConstraintError,
@@ -61,7 +62,7 @@ class NodeCheck:
         self._context.reserve.steps = max(self._context.reserve.steps, 0) + _STEPS_PER_NODE
         try:
             self._validate()
-            if self._fits(list(self._demands.values())):
+            if not self._is_hopeless() and self._fits(list(self._demands.values())):
                 return NodeVerdict(self._node, True, tuple(self._pitfalls()))
             findings = list(self._alone()) or [*self._later_all(), self._in_combination()]
             return NodeVerdict(self._node, False, (*map(self._broken_pool, self._broken), *findings))
@@ -88,6 +89,13 @@ class NodeCheck:
 
     def _fits(self, demands: Sequence[Demand]) -> bool:
         return Search(demands, self._candidates, self._minor, self._context.reserve).succeeds()
+
+    def _is_hopeless(self) -> bool:
+        """Spares the search from trying a split request's parts in every order."""
+        is_split = any(each.parts for demand in self._demands.values() for each in demand.constraints)
+        # Only the search can tell whether the scheduler gets to a selector that fails.
+        errors = (each.error for _, ask in self._asks() for each in self._candidates(ask))
+        return is_split and not any(errors) and any(self._alone())
 
     def _label(self, claim: int, ask: Ask) -> str:
         return f"{list(self._demands)[claim]}/{ask.name}"
@@ -122,28 +130,39 @@ class NodeCheck:
 
     def _alone(self) -> Iterator[Finding]:
         for alias, demand in self._demands.items():
-            for asks in demand.requests:
-                by_alternative = [
-                    Shortage(
-                        f"{alias}/{ask.name}", ask, self._candidates(ask), self._context.holdings, self._minor
-                    ).findings()
-                    for ask in asks
-                ]
+            for asks, parts in demand.as_written():
+                by_alternative = [self._shortage(alias, ask, parts).findings() for ask in asks]
                 if all(by_alternative):
                     yield from (finding for findings in by_alternative for finding in findings)
 
+    def _shortage(self, alias: str, ask: Ask, parts: int) -> Shortage:
+        candidates, minor, context = self._candidates(ask), self._minor, self._context
+        if parts > 1:  # they stay on different GPUs, as those of a `count` do in later versions
+            ask, minor = replace(ask, count=parts), FIRST_MINOR_WITH_DISTINCT_COUNT
+        return Shortage(f"{alias}/{ask.name}", ask, candidates, context.holdings, minor, context.select)
+
     def _in_combination(self) -> Finding:
-        if self._fits([Demand(demand.requests) for demand in self._demands.values()]):
-            bound = {
-                alias: demand.constraints for alias, demand in self._demands.items() if demand.constraints
-            }
+        # The user never wrote the constraint that keeps parts apart, and cannot relax it.
+        bound = {
+            alias: written
+            for alias, demand in self._demands.items()
+            if (written := [each for each in demand.constraints if not each.parts])
+        }
+        relaxed = [
+            Demand(demand.requests, tuple(each for each in demand.constraints if each.parts))
+            for demand in self._demands.values()
+        ]
+        if bound and self._fits(relaxed):
             constraints = some([f"`{each}`" for group in bound.values() for each in group])
             message = f"there is room, but no choice of devices keeps {constraints}"
             fix = "Relax the constraint, or wait for devices that keep it."
             return Finding(Cause.CONSTRAINT, message, fix, ", ".join(bound), shortfall=0)
         needs = [
-            f"{label} ({ask.count or 'All'} of {capacity_amounts(ask.capacity) or 'default size'})"
-            for label, ask in self._asks()
+            f"{alias}/{ask.name} ({ask.count * parts if ask.count else 'All'} of "
+            f"{capacity_amounts(ask.capacity) or 'default size'})"
+            for alias, demand in self._demands.items()
+            for asks, parts in demand.as_written()
+            for ask in asks
         ]
         message = f"each request fits alone, but not all together: {some(needs, 6)}"
         fix = "Ask for less. Containers that never run at the same time can name one request."

@@ -5,16 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dra_gpu_driver.model.cluster.claims import Ask
-from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, MEMORY, SLOTS, Version
-from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle
+from dra_gpu_driver.model.cpus import CPU
+from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, MEMORY, SLOTS, DeviceType, Version
+from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Select
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, Holder
 from dra_gpu_driver.usage.diagnosis.holdings import Holdings
 from dra_gpu_driver.usage.diagnosis.search import room_for, taken_by_all
 from dra_gpu_driver.usage.wording import capacity_amount, counted, short_device_name, some
 
-_CAPACITY_CAUSES = {MEMORY: Cause.MEMORY, COMPUTE: Cause.COMPUTE, SLOTS: Cause.SLOTS, "cpu": Cause.CPU}
+_CAPACITY_CAUSES = {MEMORY: Cause.MEMORY, COMPUTE: Cause.COMPUTE, SLOTS: Cause.SLOTS, CPU: Cause.CPU}
 _UNMATCHED = (Obstacle.OTHER_CLASS, Obstacle.NOT_SELECTED, Obstacle.SELECTOR_FAILS)
-_WITHHELD = {"unavailable": "sick or withheld", "mig-parent": "in MIG mode"}
+_WITHHELD = {
+    DeviceType.UNAVAILABLE: ("sick or withheld", "The node's events say why."),
+    DeviceType.MIG_PARENT: ("in MIG mode", "To use its instances, ask for the class mig.dra.internal."),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Shortage:
     candidates: Sequence[Candidate]
     holdings: Holdings
     minor_version: int
+    select: Select
 
     def findings(self) -> list[Finding]:
         """Empty if the node can serve the request by itself."""
@@ -37,7 +42,10 @@ class Shortage:
             return []
         else:
             found = [*self._too_few(room, len(matching)), *self._obstacles(matching)]
-        return [*(found if matching else self._nothing_matches()), *self._withheld()]
+        if not matching:
+            return [*self._nothing_matches(), *self._withheld()]
+        # `All` does not wait for a GPU that is out of its class.
+        return [*found, *self._withheld()] if self.ask.count else found
 
     def _finding(
         self, cause: Cause, message: str, fix: str, holders: tuple[Holder, ...] = (), shortfall: float = 1
@@ -79,12 +87,14 @@ class Shortage:
     def _withheld(self) -> Iterator[Finding]:
         if self.ask.device_class != DRIVER_NAME:
             return
-        for published_type, meaning in _WITHHELD.items():
-            if offers := [
-                each for each in self.candidates if each.offer.attributes.get("type") == published_type
+        for published_type, (meaning, fix) in _WITHHELD.items():
+            if wanted := [
+                each
+                for each in self.candidates
+                if each.offer.attributes.get("type") == published_type
+                and all(self.select(selector, each.offer) is True for selector in self.ask.selectors)
             ]:
-                fix = "The node's events say why." if published_type == "unavailable" else _MIG_FIX
-                yield self._finding(Cause.UNAVAILABLE, f"{_names(offers)}: {meaning}", fix)
+                yield self._finding(Cause.UNAVAILABLE, f"{_names(wanted)}: {meaning}", fix)
 
     def _obstacles(self, candidates: Sequence[Candidate]) -> Iterator[Finding]:
         if full := [each for each in candidates if each.obstacle is Obstacle.FULL]:
@@ -150,7 +160,6 @@ class Shortage:
 
 
 _ADMIN_FIX = "Ask for nothing, which fits on a full GPU: capacity.requests {memory: 0, slots: 0}."
-_MIG_FIX = "To use its instances, ask for the class mig.dra.internal."
 
 
 def _shortfalls(candidate: Candidate) -> dict[str, float]:
