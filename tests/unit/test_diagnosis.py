@@ -8,6 +8,8 @@ from dra_gpu_driver.admission.meaning import split
 from dra_gpu_driver.dashboard.diagnoses import Diagnoses
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cluster.pools import parse_slice, parse_taint_rule
+from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.publish.slices import encode_device
 from dra_gpu_driver.selectors.offers import offer_selector
 from dra_gpu_driver.usage.diagnosis.diagnose import diagnose
 
@@ -352,3 +354,12 @@ def test_a_withheld_gpu_that_the_request_does_not_select_is_left_out():
     first_only = request(memory="9Gi", where=on(clusters.gpu_uuid("n", 0)))
 
     assert [each.cause for each in findings(why(*hardware, *workload("p", first_only)))] == ["memory"]
+
+
+def test_a_gpu_that_cannot_be_divided_does_not_point_to_the_gate():
+    gb10 = Gpu(clusters.gpu_uuid("n", 0), 0, 1 << 30, {"type": "gpu"}, divisible=False)
+    hardware = node("n"), resource_slice("n", [encode_device(gb10.as_device(shareable=True, slots=16))])
+
+    diagnosis = why(*hardware, *tenant("t", result(gb10.device_name, "n")), *workload("p", request()))
+
+    assert [each.cause for each in findings(diagnosis)] == ["in_use"]

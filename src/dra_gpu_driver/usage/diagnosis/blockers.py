@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dra_gpu_driver.model.cluster.claims import ClusterClaim
 from dra_gpu_driver.model.cluster.pods import ClaimUse, Placement, Pod
 from dra_gpu_driver.model.cluster.snapshot import Snapshot
-from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.devices import DRIVER_NAME, SLOTS, DeviceType
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding
 from dra_gpu_driver.usage.waiting import GPU_RESOURCE, class_for_resource
 from dra_gpu_driver.usage.wording import some
@@ -76,9 +76,10 @@ def _extended_resource_blockers(pod: Pod, snapshot: Snapshot) -> Iterator[Findin
 def gate_findings(causes: Collection[Cause], snapshot: Snapshot) -> Iterator[Finding]:
     """The API server drops a claim's amounts when sharing is off, so only the slices show that it is."""
     offers = [offer for pool in snapshot.pools if pool.driver == DRIVER_NAME for offer in pool.offers]
-    has_sized_gpu = any(offer.attributes.get("type") == "gpu" and offer.capacity for offer in offers)
+    has_sized_gpu = any(offer.attributes.get("type") == DeviceType.GPU and offer.capacity for offer in offers)
     is_short = any(cause in causes for cause in (Cause.IN_USE, Cause.COUNT, Cause.TOGETHER))
-    if is_short and has_sized_gpu and not any(offer.shareable for offer in offers):
+    # With sharing on, even a GPU that cannot be divided has a slot.
+    if is_short and has_sized_gpu and not any(SLOTS in offer.capacity for offer in offers):
         yield Finding(
             Cause.GATE_OFF,
             "GPUs are offered only whole, so each request takes a whole GPU, whatever amounts it named",
