@@ -363,3 +363,28 @@ def test_a_gpu_that_cannot_be_divided_does_not_point_to_the_gate():
     diagnosis = why(*hardware, *tenant("t", result(gb10.device_name, "n")), *workload("p", request()))
 
     assert [each.cause for each in findings(diagnosis)] == ["in_use"]
+
+
+def turned_down(message):
+    return pod("p") | {"status": {"conditions": [{"type": "PodScheduled", "message": message}]}}
+
+
+def test_a_partial_all_that_the_webhook_keeps_waiting_is_blocked():
+    diagnosis = why(*NODE, *BUSY[:2], claim("p", request(all=True)), turned_down("anti-affinity rules"))
+
+    (finding,) = findings(diagnosis)
+    assert (diagnosis.verdict, finding.cause) == ("blocked", "all_busy")
+    assert f"no room on {FIRST}" in finding.message
+    assert [str(each) for each in finding.holders] == ["default/big (6144 MiB)"]
+
+
+def test_an_all_that_is_not_the_chosen_alternative_blocks_nothing():
+    choices = {"name": "gpu", "firstAvailable": [alternative("one"), alternative("all", all=True)]}
+
+    assert why(*NODE, *BUSY[:2], claim("p", choices), turned_down("Insufficient memory")).verdict == "fits"
+
+
+def test_a_rule_that_the_webhook_may_have_added_is_pointed_out():
+    diagnosis = why(*NODE, ANY_GPU, turned_down("1 node(s) didn't match pod anti-affinity rules"))
+
+    assert "webhook adds a rule" in diagnosis.findings[0].fix

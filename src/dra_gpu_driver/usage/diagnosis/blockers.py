@@ -12,6 +12,11 @@ from dra_gpu_driver.usage.wording import some
 
 _MOST_CONSUMERS = 256
 _SET_GATE = "on the API server, scheduler, controller manager and kubelet alike"
+# By the scheduler's words. Users will not find these in their own manifests.
+_ADDED_BY_WEBHOOK = {
+    "anti-affinity": "The webhook adds a rule that keeps a pod with All and other GPU pods apart.",
+    "Insufficient cpu": "The webhook adds what a pod claims of CPU pools to its `requests.cpu`.",
+}
 
 
 def pod_blockers(pod: Pod, placement: Placement, snapshot: Snapshot) -> Iterator[Finding]:
@@ -89,12 +94,11 @@ def gate_findings(causes: Collection[Cause], snapshot: Snapshot) -> Iterator[Fin
 
 def unexplained_wait(placement: Placement) -> Finding:
     """For a pod whose devices fit."""
-    if placement.scheduler_message:
-        return Finding(
-            Cause.NOT_DEVICES,
-            "its devices are not what it waits for, unless they were freed just now",
-            "Act on what the scheduler says: it also checks CPU, memory, ports, volumes and pod affinity.",
-        )
+    if said := placement.scheduler_message:
+        fix = "Act on what the scheduler says: it also checks CPU, memory, ports, volumes and pod affinity."
+        hints = (hint for words, hint in _ADDED_BY_WEBHOOK.items() if words in said)
+        message = "its devices are not what it waits for, unless they were freed just now"
+        return Finding(Cause.NOT_DEVICES, message, " ".join([fix, *hints]))
     return Finding(
         Cause.NOT_DEVICES,
         f"the scheduler {placement.scheduler} has not reported on the pod",

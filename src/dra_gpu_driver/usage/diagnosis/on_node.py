@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dra_gpu_driver.model.cluster.claims import Ask, Demand
 from dra_gpu_driver.model.cluster.pools import OWN_DRIVERS, Pool
 from dra_gpu_driver.model.cluster.snapshot import Snapshot
-from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Select, assess
+from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Select, assess
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, NodeVerdict, SchedulingError
 from dra_gpu_driver.usage.diagnosis.holdings import Holdings
 from dra_gpu_driver.usage.diagnosis.search import (
@@ -38,10 +38,12 @@ class Context:
     holdings: Holdings
     select: Select
     reserve: Budget
+    was_turned_down: bool
 
 
-def new_context(snapshot: Snapshot, select: Select) -> Context:
-    return Context(snapshot, Holdings(snapshot.claims.values()), select, Budget(_RESERVE_STEPS))
+def new_context(snapshot: Snapshot, select: Select, *, was_turned_down: bool) -> Context:
+    holdings = Holdings(snapshot.claims.values())
+    return Context(snapshot, holdings, select, Budget(_RESERVE_STEPS), was_turned_down)
 
 
 class NodeCheck:
@@ -63,7 +65,10 @@ class NodeCheck:
         try:
             self._validate()
             if not self._is_hopeless() and self._fits(list(self._demands.values())):
-                return NodeVerdict(self._node, True, tuple(self._pitfalls()))
+                partial = tuple(self._partial_alls())
+                # The scheduler accepts these. If the pod waits all the same, the webhook does not.
+                fits = not (partial and self._context.was_turned_down)
+                return NodeVerdict(self._node, fits, (*partial, *self._pitfalls()))
             findings = list(self._alone()) or [*self._later_all(), self._in_combination()]
             return NodeVerdict(self._node, False, (*map(self._broken_pool, self._broken), *findings))
         except TooHardError:
@@ -168,21 +173,17 @@ class NodeCheck:
         fix = "Ask for less. Containers that never run at the same time can name one request."
         return Finding(Cause.TOGETHER, message, fix, shortfall=0)
 
+    def _partial_alls(self) -> Iterator[Finding]:
+        for alias, demand in self._demands.items():
+            for asks in demand.requests:
+                if any(ask.count is None for ask in asks):
+                    alternatives = (self._shortage(alias, ask, 1) for ask in asks)
+                    if chosen := next((each for each in alternatives if not each.findings()), None):
+                        yield from chosen.left_out_of_all()
+
     def _pitfalls(self) -> Iterator[Finding]:
         """Of a node that the search accepts."""
         yield from self._later_all()
-        for label, ask in self._asks():
-            if ask.count is None and (
-                full := [e for e in self._candidates(ask) if e.obstacle is Obstacle.FULL]
-            ):
-                names = some([short_device_name(each.offer.name) for each in full])
-                yield Finding(
-                    Cause.ALL_BUSY,
-                    f"asks for All, but the scheduler would leave out {names} for lack of room",
-                    "The node refuses an incomplete All. Wait until it is idle, or ask for a `count`.",
-                    label,
-                    self._context.holdings.holders((each.offer for each in full), full[0].subject),
-                )
         if self._minor < FIRST_MINOR_WITHOUT_INDEX_BUG and self._demands:
             for pool in self._pools:
                 if pool.driver in OWN_DRIVERS and _lacks_placeholders(pool):

@@ -47,14 +47,24 @@ class Shortage:
         # `All` does not wait for a GPU that is out of its class.
         return [*found, *self._withheld()] if self.ask.count else found
 
+    def left_out_of_all(self) -> Iterator[Finding]:
+        """For a request that the scheduler can serve."""
+        gpus = (each for each in self.candidates if each.offer.driver == DRIVER_NAME)
+        if self.ask.count is None and (full := [each for each in gpus if each.obstacle is Obstacle.FULL]):
+            message = f"there is no room on {_names(full)}, and the pod never runs with fewer than all"
+            holders = self.holdings.holders((each.offer for each in full), full[0].subject)
+            yield self._all_busy(message, holders, len(full) / len(self.candidates))
+
+    def _all_busy(self, message: str, holders: tuple[Holder, ...], shortfall: float) -> Finding:
+        fix = _ADMIN_FIX if self.ask.admin_access else "Wait until the node is idle, or ask for a `count`."
+        message = f"asks for All, on a busy node: {message}"
+        return Finding(Cause.ALL_BUSY, message, fix, self.label, holders, shortfall)
+
     def _finding(
         self, cause: Cause, message: str, fix: str, holders: tuple[Holder, ...] = (), shortfall: float = 1
     ) -> Finding:
         if self.ask.count is None and holders:
-            cause, message = Cause.ALL_BUSY, f"asks for All, on a busy node: {message}"
-            fix = (
-                _ADMIN_FIX if self.ask.admin_access else "Wait until the node is idle, or ask for a `count`."
-            )
+            return self._all_busy(message, holders, shortfall)
         return Finding(cause, message, fix, self.label, holders, shortfall)
 
     def _too_few(self, room: int, matching: int) -> Iterator[Finding]:

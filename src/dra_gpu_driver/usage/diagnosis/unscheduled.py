@@ -67,7 +67,7 @@ def _check_nodes(pod: Pod, placement: Placement, snapshot: Snapshot, select: Sel
     pools: dict[str, list[Pool]] = defaultdict(list)
     for pool in snapshot.pools:
         pools[pool.node].append(pool)
-    context = new_context(snapshot, select)
+    context = new_context(snapshot, select, was_turned_down=bool(placement.scheduler_message))
     for _, node in sorted(snapshot.nodes.items()):
         if finding := _rules_out(node, placement, allocated):
             yield NodeVerdict(node.name, False, (finding,))
