@@ -9,6 +9,7 @@ import urllib3
 from dra_gpu_driver.lab.commands import wait_for
 
 from support import clusters
+from support.admission import WEBHOOK
 from support.manifests import attribute, claim, container, opaque, pod, request
 from support.plugin import COMMAND
 from support.programs import free_port
@@ -34,12 +35,21 @@ def play_scene(lab):
     team_a.create(*_pod_with_sidecar(), claim("waits", request(memory="20Gi")), pod("waits"))
     refused = claim("refused", request(memory="1Gi", where=ON_T4), config=[opaque({"any": "thing"})])
     watcher = claim("watcher", request(all=True, admin=True, memory=0, slots=0))
-    ops.create(refused, pod("refused"), watcher, pod("watcher"), *_made_up_node())
+    _create_unchecked(ops, refused)
+    ops.create(pod("refused"), watcher, pod("watcher"), *_made_up_node())
     for space, name in ((team_b, "secret-seven"), (team_a, "web"), (ops, "watcher")):
         space.kubectl("wait", "--for=condition=Ready", "--timeout=180s", f"pod/{name}")
     ops.refusal("refused")
     team_a.event("waits", "FailedScheduling")
     _create_readers(lab, team_a)
+
+
+def _create_unchecked(space, manifest):
+    """As if before the webhook was installed, so that it is the plugin that refuses it."""
+    hooks = space.get(f"validatingwebhookconfiguration/{WEBHOOK}")
+    space.kubectl("delete", f"validatingwebhookconfiguration/{WEBHOOK}")
+    wait_for("the API server to forget the webhook", lambda: space.create(manifest) or True)
+    space.create(hooks | {"metadata": {"name": WEBHOOK}})
 
 
 def _pod_with_sidecar():

@@ -1,4 +1,4 @@
-"""One lab with the chart's dashboard, and one scene in it that the tests only look at."""
+"""One lab with the chart's dashboard and webhook, and one scene in it that the tests only look at."""
 
 import re
 import subprocess
@@ -23,7 +23,8 @@ DASHBOARD_VALUES = (
 
 @pytest.fixture(scope="session")
 def lab():
-    with temporary_lab(LabSpec("a10,t4", values=("slots=10", *DASHBOARD_VALUES), dashboard=True)) as cluster:
+    values = ("slots=10", "webhook.replicas=1", *DASHBOARD_VALUES)
+    with temporary_lab(LabSpec("a10,t4", cpu_pools=True, values=values, dashboard=True)) as cluster:
         play_scene(cluster)
         yield cluster
         assert "Traceback" not in (cluster.directory.logs / "dashboard.log").read_text()

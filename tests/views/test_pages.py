@@ -20,7 +20,7 @@ def row(page, table, text):
 def test_from_the_overview_to_a_node_a_gpu_and_a_workload(page, open_url):
     page.goto(open_url)
     expect(page.locator(".title")).to_contain_text("4 GPUs on 2 nodes")
-    expect(page.locator(".figure", has_text="Exclusive cores")).to_contain_text("of 8")
+    expect(page.locator(".figure", has_text="Exclusive cores")).to_contain_text("of 24")
     expect(page.locator("#not-ready")).to_contain_text("unhealthy=xid-79")
 
     page.get_by_role("link", name="lab", exact=True).click()

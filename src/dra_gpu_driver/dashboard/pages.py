@@ -130,10 +130,11 @@ def workload(visit: Visit) -> Content:
     if (pod := snapshot.pods.get(name)) is None or not pod.may_use_devices:
         raise NotFoundError(f"No pod {'/'.join(name)} holds or waits for a device.")
     held = visit.account.of_pod(pod)
+    has_gpu = any(not row.share.device.is_cpu_pool for row in held.rows)
     return {
         "held": held,
         "diagnosis": visit.diagnose(pod, snapshot),
-        "charts": visit.draw(Subject("pod", name), held.totals) if held.rows else None,
+        "charts": visit.draw(Subject("pod", name), held.totals) if has_gpu else None,
     }
 
 
