@@ -16,9 +16,11 @@ from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.errors import DriverError
 
 from support import programs
+from support.admission import WEBHOOK
 from support.examples import REPOSITORY
 from support.manifests import MIB, request, workload
-from support.scene import APP_USE_MIB, HOSTILE, ON_T4, fetch, own_dashboard, running, token
+from support.plugin import COMMAND
+from support.scene import APP_USE_MIB, HOSTILE, ON_T4, fetch, gpu_json, own_dashboard, running, token
 from support.space import Space, plugin_pod
 
 CHART = REPOSITORY / "deploy/chart"
@@ -32,6 +34,11 @@ SYMPTOMS = {
     "GPUNotReady": {
         'dra_gpu_device_info{state="tainted"}': ("1x500", "_"),
         'dra_gpu_device_info{state="ready"}': ("_", "1x500"),
+    },
+    "GPUUnhealthy": {"dra_gpu_device_fault": ("1x500", "1x1 stale")},
+    "CPUPoolsNotOffered": {"dra_gpu_cpu_pools_offered": ("0x500", "0x3 1x500")},
+    "GPUWebhookCertificateExpiring": {
+        "dra_gpu_admission_certificate_expiry_timestamp_seconds": (f"{13 * 86400}x500", f"{15 * 86400}x500")
     },
     "GPUMemoryNearlyAllReserved": {
         "dra_gpu_cluster_memory_free_bytes": ("4x500", "6x500"),
@@ -62,18 +69,19 @@ def scrape_job(name, url, bearer):
 def prometheus(lab, guarded_url, tmp_path_factory):
     directory, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{programs.free_port()}"
     kubeconfig = json.loads(lab.directory.kubeconfig.read_text())
-    pod = plugin_pod(lab)["metadata"]["name"]
-    plugin = {
-        "scheme": "https",
-        "tls_config": {"ca_file": str(lab.directory.node_files / "ca.crt")},
-        "metrics_path": f"/api/v1/namespaces/kube-system/pods/{pod}:8080/proxy/metrics",
-    }
+    server, admin = kubeconfig["clusters"][0]["cluster"]["server"], kubeconfig["users"][0]["user"]["token"]
+
+    def through_api_server(name, target):
+        return scrape_job(name, server, admin) | {
+            "scheme": "https",
+            "tls_config": {"ca_file": str(lab.directory.node_files / "ca.crt")},
+            "metrics_path": f"/api/v1/namespaces/kube-system/{target}/proxy/metrics",
+        }
+
     jobs = [
         scrape_job("dashboard", guarded_url, token(lab, "viewer")),
-        scrape_job(
-            "plugin", kubeconfig["clusters"][0]["cluster"]["server"], kubeconfig["users"][0]["user"]["token"]
-        )
-        | plugin,
+        through_api_server("plugin", f"pods/{plugin_pod(lab)['metadata']['name']}:8080"),
+        through_api_server("webhook", f"services/https:{WEBHOOK}:https"),
     ]
     periods = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     (directory / "config").write_text(
@@ -84,7 +92,7 @@ def prometheus(lab, guarded_url, tmp_path_factory):
         url = f"http://{address}"
 
         def has_scraped():
-            if len(query(url, "sum_over_time(up[1m]) > 2")) < 2:
+            if len(query(url, "sum_over_time(up[1m]) > 2")) < len(jobs):
                 raise DriverError(str([each["lastError"] for each in api(url, "targets")["activeTargets"]]))
             return True
 
@@ -132,6 +140,8 @@ def test_the_exposition_passes_prometheuss_lint(open_url):
         ('dra_gpu_pod_compute_effective_ratio{pod="web"}', 0.07),
         ('dra_gpu_pod_memory_reserved_bytes{pod="watcher"}', 0),
         ('dra_gpu_node_memory_free_bytes{node="far"}', 4096 * MIB),
+        ('dra_gpu_device_info{kind="mig-parent", state="ready"}', 1),
+        ('dra_gpu_cpu_pool_capacity_cores{node="lab", pool="batch"}', 4),
         ('dra_gpu_cpu_pool_free_cores{pool="fast", type="exclusive"}', 8),
         (f"count(dra_gpu_device_info{{model={json.dumps(HOSTILE)}}})", 2),
     ],
@@ -148,9 +158,29 @@ def test_a_deleted_pods_series_vanish(prometheus, lab):
     finally:
         space.kubectl("delete", "pod/fleeting", "resourceclaim/fleeting")
 
-    assert values(prometheus, 'absent({pod="fleeting"}) and on () count(up == 1) == 2') == [1]
+    assert values(prometheus, 'absent({pod="fleeting"}) and on () up{job="dashboard"} == 1') == [1]
 
 
+@pytest.fixture
+def lost_gpu(lab):
+    def fault(name):
+        subprocess.run(
+            [*COMMAND, "lab", "fault", f"--lab-dir={lab.directory.root}", "--gpu=1", name], check=True
+        )
+
+    def state():
+        return gpu_json(lab, "--node=lab", "--no-use")["gpus"][1]["state"]
+
+    fault("lose")
+    try:
+        wait_for("the taint", lambda: state() == "tainted")
+        yield
+    finally:
+        fault("recover")
+        wait_for("the recovery", lambda: state() == "ready")
+
+
+@pytest.mark.usefixtures("lost_gpu")
 def test_every_grafana_query_has_data(prometheus):
     def filled_in(expression):
         return re.sub(r"\$(node|namespace)", ".*", expression).replace("$__rate_interval", "1m")
@@ -163,11 +193,14 @@ def test_every_grafana_query_has_data(prometheus):
         assert api(prometheus, f"label/{label}/values", **{"match[]": metric})
 
 
+@pytest.mark.usefixtures("lost_gpu")
 def test_the_alerts_read_real_metrics_and_notice_the_scenes_faults(prometheus):
     def noticed():
         alerts = {each["labels"]["alertname"]: each for each in api(prometheus, "alerts")["alerts"]}
         return (
-            alerts.keys() >= {"GPURefusedClaimHoldsCapacity", "GPUPodUnscheduled", "GPUNotReady"} and alerts
+            alerts.keys()
+            >= {"GPURefusedClaimHoldsCapacity", "GPUPodUnscheduled", "GPUNotReady", "GPUUnhealthy"}
+            and alerts
         )
 
     alerts = wait_for("the alerts", noticed)
@@ -176,6 +209,8 @@ def test_the_alerts_read_real_metrics_and_notice_the_scenes_faults(prometheus):
         "kubectl gpu why refused -n ops"
         in alerts["GPURefusedClaimHoldsCapacity"]["annotations"]["description"]
     )
+    assert "the fault lost" in alerts["GPUUnhealthy"]["annotations"]["summary"]
+    assert not alerts.keys() & {"CPUPoolsNotOffered", "GPUWebhookCertificateExpiring"}
     read = {name for rule in RULES.values() for name in re.findall(r"dra_gpu_\w+", rule["expr"])}
     assert read <= set(api(prometheus, "label/__name__/values"))
 
@@ -233,7 +268,7 @@ def test_the_charts_monitoring_objects_lead_to_its_pods(lab):
     )
     objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
 
-    for name in ("dra-gpu-driver-plugin", "dra-gpu-driver-dashboard"):
+    for name in ("dra-gpu-driver-plugin", "dra-gpu-driver-dashboard", f"{WEBHOOK}-metrics"):
         monitor, service = objects["ServiceMonitor", name]["spec"], objects["Service", name]
         selector = ",".join(f"{key}={value}" for key, value in service["spec"]["selector"].items())
         assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()

@@ -23,6 +23,28 @@ groups:
         annotations:
           summary: GPU {{ $labels.uuid }} on {{ $labels.node }} is {{ $labels.state }}
           description: It takes no new pods. Run `kubectl gpu status --node {{ $labels.node }}`.
+      - alert: GPUUnhealthy
+        expr: max by (node, uuid, reason) (dra_gpu_device_fault) == 1
+        # Longer than an XID that asks for no reset counts.
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.uuid }} has the fault {{ $labels.reason }}
+          description: Its pods are not evicted. The node's GPUUnhealthy event tells what it needs.
+      - alert: CPUPoolsNotOffered
+        expr: dra_gpu_cpu_pools_offered == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The node plugin at {{ $labels.instance }} does not offer its CPU pools
+          description: The node's CPUPoolsUnusable event and `dra-gpu-driver doctor` tell why.
+      - alert: GPUWebhookCertificateExpiring
+        expr: min(dra_gpu_admission_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook's certificate has {{ $value | humanizeDuration }} left
+          description: After that, no GPU claim can be created. Run `helm upgrade`, or renew your own certificate.
       - alert: GPUMemoryNearlyAllReserved
         expr: max(dra_gpu_cluster_memory_free_bytes) / max(dra_gpu_cluster_memory_capacity_bytes) < 0.05
         for: 1h

@@ -45,6 +45,42 @@ spec:
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_node_name]
           targetLabel: node
+{{- if .Values.webhook.enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: dra-gpu-driver-webhook-metrics
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "driver.labels" . | nindent 4 }}
+    app.kubernetes.io/component: webhook-metrics
+spec:
+  clusterIP: None
+  selector:
+    {{- include "webhook.selectorLabels" . | nindent 4 }}
+  ports:
+    - name: https
+      port: 8443
+      targetPort: https
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: dra-gpu-driver-webhook-metrics
+  {{- include "driver.monitoringMetadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "driver.selectorLabels" . | nindent 6 }}
+      app.kubernetes.io/component: webhook-metrics
+  endpoints:
+    - port: https
+      interval: {{ .Values.monitoring.interval }}
+      scheme: https
+      # Or the certificate's alert would end when it expires. No credential is sent.
+      tlsConfig: {insecureSkipVerify: true}
+{{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
