@@ -99,9 +99,12 @@ def _by_hardware(cluster: Connection, account: ClusterAccount, choice: Choice, o
         rows["cpu_pools"] = [records.device_record(pool) for pool in account.cpu_pools]
         return Report({"total": records.stock_record(account), **rows})
     wide = output == "wide"
-    first = tables.gpus(account.gpus, wide=wide) if choice.by == "gpu" else tables.nodes(nodes, wide=wide)
+    if choice.by == "gpu":
+        parts = [tables.gpus(account.gpus, wide=wide), tables.cpu_pools(account.cpu_pools)]
+    else:
+        parts = [tables.nodes(nodes, wide=wide)]
     notes = [tables.total_line(account)] if account.gpus else []
-    return Report(None, [first, tables.cpu_pools(account.cpu_pools)], [*notes, *_waiting_note(account)])
+    return Report(None, parts, [*notes, *_waiting_note(account)])
 
 
 def _by_pod(cluster: Connection, account: ClusterAccount, choice: Choice, output: str) -> Report:

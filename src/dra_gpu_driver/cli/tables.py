@@ -47,11 +47,11 @@ def nodes(accounts: Iterable[NodeAccount], *, wide: bool) -> Table:
             f"{node.gpu_count}{f' ({node.not_ready_count} not ready)' if node.not_ready_count else ''}",
             str(len(node.pods)),
             *_figures(node.totals, node.capacity, wide),
+            cpus(node.totals.reserved) or _NONE,
         ]
         for node in accounts
-        if node.gpus
     ]
-    return Table(["NODE", "GPUS", "PODS", *_headings(wide)], rows)
+    return Table(["NODE", "GPUS", "PODS", *_headings(wide), "CPUS RESERVED"], rows)
 
 
 def namespaces(totals: Mapping[str, Totals], capacity: Amounts, *, wide: bool) -> Table:
