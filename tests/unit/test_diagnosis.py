@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from dra_gpu_driver.admission.meaning import split
+from dra_gpu_driver.admission.view import CONVERT_LABEL
 from dra_gpu_driver.dashboard.diagnoses import Diagnoses
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cluster.pools import parse_slice, parse_taint_rule
@@ -388,3 +389,9 @@ def test_a_rule_that_the_webhook_may_have_added_is_pointed_out():
     diagnosis = why(*NODE, ANY_GPU, turned_down("1 node(s) didn't match pod anti-affinity rules"))
 
     assert "webhook adds a rule" in diagnosis.findings[0].fix
+
+
+def test_another_systems_resource_points_to_conversion():
+    unconverted = pod("p", container("main", resources={"limits": {"nvidia.com/gpumem": "4000"}}))
+
+    assert f"{CONVERT_LABEL}=true" in why(*NODE, unconverted).findings[0].fix

@@ -75,7 +75,11 @@ def _extended_resource_blockers(pod: Pod, snapshot: Snapshot) -> Iterator[Findin
             fix = f"Set the gate DRAExtendedResource {_SET_GATE}, and upgrade the chart. Or use a claim."
             yield Finding(Cause.GATE_OFF, message, fix, resource)
         else:
-            yield Finding(Cause.NO_CLASS, message, "Ask for it with a ResourceClaim instead.", resource)
+            fix = (
+                "Ask for it with a ResourceClaim. If it is HAMi's, gpushare's, gpu-manager's or CMK's, you "
+                "can label the namespace `dra.internal/convert=true` instead, and create the pod again."
+            )
+            yield Finding(Cause.NO_CLASS, message, fix, resource)
 
 
 def gate_findings(causes: Collection[Cause], snapshot: Snapshot) -> Iterator[Finding]:
