@@ -337,6 +337,10 @@ def in_parts(count, *others, memory="1Gi"):
             [("", "together", "p/gpu (2 of 1024 MiB), p/whole (1 of default size)")],
         ),
         (
+            [*gpu_node("n", *[8192] * 10), *in_parts(10, request("whole"))],
+            [("", "together", "p/gpu (10 of 1024 MiB)")],
+        ),
+        (
             [*gpu_node("n", *[8192] * 16), *tenant("t", share("n", 0, 8192)), *in_parts(16)],
             [("p/gpu", "count", "with room for 15"), ("p/gpu", "memory", "has 0 MiB free")],
         ),

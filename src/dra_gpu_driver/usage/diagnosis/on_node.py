@@ -96,7 +96,7 @@ class NodeCheck:
         return Search(demands, self._candidates, self._minor, self._context.reserve).succeeds()
 
     def _is_hopeless(self) -> bool:
-        """Spares the search from trying a split request's parts in every order."""
+        """Spares the search from trying every set of GPUs for a split request's parts."""
         is_split = any(each.parts for demand in self._demands.values() for each in demand.constraints)
         # Only the search can tell whether the scheduler gets to a selector that fails.
         errors = (each.error for _, ask in self._asks() for each in self._candidates(ask))

@@ -139,7 +139,7 @@ class Search:
         if count > room:
             return
         if room_for(ask, candidates, self._minor) >= count:
-            yield from self._choose(claim, ask, picks, count, 0)
+            yield from self._choose(claim, ask, picks, count, self._first_start(claim, ask, picks))
             return
         for candidate in candidates:
             self._check_selector(_Pick(claim, ask, candidate), picks)
@@ -163,6 +163,14 @@ class Search:
                 continue
             yield from self._choose(claim, ask, (*picks, pick), count - 1, self._next_start(pick, index))
             tried.add(self._likeness(index, candidate, picks))
+
+    def _first_start(self, claim: int, ask: Ask, picks: _Picks) -> int:
+        """The parts of a split request are alike, so they are tried in one order only."""
+        for parts in (each.parts for each in self._demands[claim].constraints):
+            if picks and picks[-1].claim == claim and picks[-1].ask.name in parts and ask.name in parts:
+                taken = picks[-1].candidate.offer
+                return next(at for at, each in enumerate(self._candidates(ask)) if each.offer is taken) + 1
+        return 0
 
     def _next_start(self, pick: _Pick, index: int) -> int:
         if self._minor >= FIRST_MINOR_WITH_DISTINCT_COUNT:
