@@ -167,7 +167,7 @@ def test_every_type_of_device():
         well,
         clusters.tainted(sick),
         clusters.retyped(withheld, "unavailable"),
-        clusters.retyped(parent, "mig-parent"),
+        clusters.mig_parent(parent),
     ]
     account = account_cluster(
         snapshot_of(
@@ -286,3 +286,35 @@ def test_effective_lies_between_any_one_container_and_reserved(requests, pods):
             <= gpu.totals.effective.memory_bytes
             <= gpu.totals.reserved.memory_bytes
         )
+
+
+def test_a_container_has_every_part_of_a_split_request():
+    held = allocated("c", share("n", 0, 1000), share("n", 1, 1000, name="gpu--part-2"))
+    use = {(clusters.gpu_uuid("n", 1), "default", "c", "gpu"): (300 * MIB, 0)}
+    user = on_node(pod("p", container("main", "c/gpu")), "n")
+
+    (account,) = account_cluster(snapshot_of(*NODE, held, user, use={"n": use})).workloads
+
+    assert [row.container.name for row in account.rows] == ["main", "main"]
+    assert (account.totals.effective, account.totals.used) == (amounts(2000, 0, 2), amounts(300, 0, 0))
+    assert not account.advice
+
+
+def test_a_gpus_use_includes_processes_whose_claim_is_gone():
+    owners = {("default", "p", "gpu"): 100, ("default", "force-deleted", "gpu"): 20, ("", "", ""): 3}
+    use = {(clusters.gpu_uuid("n", 0), *owner): (mib * MIB, 0) for owner, mib in owners.items()}
+
+    account = account_cluster(snapshot_of(*NODE, *tenant("p", share("n", 0, 1000)), use={"n": use}))
+
+    assert [gpu.totals.used for gpu in account.gpus] == [amounts(123, 0, 0), NOTHING]
+    assert account.namespaces["default"].used == amounts(100, 0, 0)
+
+
+@pytest.mark.parametrize(("condition", "not_ready"), [(dict, 0), (clusters.tainted, 1)])
+def test_a_card_in_mig_mode_is_one_gpu_and_not_a_fault(condition, not_ready):
+    (card,) = clusters.gpu_devices("n", 10000, placeholders=False)
+    devices = [clusters.mig_parent(card), *(clusters.mig_instance(card, number, 4000) for number in (1, 2))]
+
+    node = account_cluster(snapshot_of(clusters.resource_slice("n", [*map(condition, devices)]))).nodes["n"]
+
+    assert (node.gpu_count, node.not_ready_count, node.capacity) == (1, not_ready, amounts(8000, 0, 2))

@@ -4,15 +4,30 @@ import threading
 
 import pytest
 
+from dra_gpu_driver.admission.meaning import split
+from dra_gpu_driver.admission.view import CONVERT_LABEL
 from dra_gpu_driver.dashboard.diagnoses import Diagnoses
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cluster.pools import parse_slice, parse_taint_rule
+from dra_gpu_driver.model.devices import Gpu
+from dra_gpu_driver.publish.slices import encode_device
 from dra_gpu_driver.selectors.offers import offer_selector
 from dra_gpu_driver.usage.diagnosis.diagnose import diagnose
 
 from support import clusters
 from support.clusters import gpu_devices, gpu_name, gpu_node, node, resource_slice, share, snapshot_of, tenant
-from support.manifests import DRIVER, alternative, attribute, claim, container, pod, request, result, workload
+from support.manifests import (
+    DRIVER,
+    alternative,
+    attribute,
+    claim,
+    container,
+    on,
+    pod,
+    request,
+    result,
+    workload,
+)
 
 NODE = gpu_node("n", 8192, 8192, slots=2)
 FIRST = gpu_name("n", 0)[:12]
@@ -303,3 +318,84 @@ def test_a_page_gets_the_previous_diagnosis_until_the_new_one_is_ready(monkeypat
     assert diagnoses.get("fewer rights", waiting, busy) is None
     go_on.set()
     assert wait_for("the new one", lambda: diagnoses.get("all", waiting, busy).verdict == "blocked")
+
+
+def in_parts(count, *others, memory="1Gi"):
+    """As the webhook stores it."""
+    held, user = workload("p", request(count=count, memory=memory), *others)
+    split(held["spec"]["devices"], "gpu", count)
+    return held, user
+
+
+@pytest.mark.parametrize(
+    ("objects", "expected"),
+    [
+        ([*NODE, *in_parts(3)], [("p/gpu", "count", "asks for 3 devices; 2 match here, with room for 2")]),
+        ([*NODE, *BUSY, *in_parts(2, memory="4Gi")], [("p/gpu", "memory", "needs 4096 MiB")]),
+        (
+            [*NODE, *in_parts(2, request("whole"))],
+            [("", "together", "p/gpu (2 of 1024 MiB), p/whole (1 of default size)")],
+        ),
+        (
+            [*gpu_node("n", *[8192] * 10), *in_parts(10, request("whole"))],
+            [("", "together", "p/gpu (10 of 1024 MiB)")],
+        ),
+        (
+            [*gpu_node("n", *[8192] * 16), *tenant("t", share("n", 0, 8192)), *in_parts(16)],
+            [("p/gpu", "count", "with room for 15"), ("p/gpu", "memory", "has 0 MiB free")],
+        ),
+    ],
+)
+def test_a_split_request_is_explained_as_it_was_written(objects, expected):
+    found = findings(why(*objects))
+
+    assert [(each.request, each.cause) for each in found] == [each[:2] for each in expected]
+    assert all(words in each.message for each, (*_, words) in zip(found, expected, strict=True))
+
+
+def test_a_withheld_gpu_that_the_request_does_not_select_is_left_out():
+    *others, card = gpu_devices("n", 8192, 8192)
+    hardware = node("n"), resource_slice("n", [*others, clusters.mig_parent(card)])
+    first_only = request(memory="9Gi", where=on(clusters.gpu_uuid("n", 0)))
+
+    assert [each.cause for each in findings(why(*hardware, *workload("p", first_only)))] == ["memory"]
+
+
+def test_a_gpu_that_cannot_be_divided_does_not_point_to_the_gate():
+    gb10 = Gpu(clusters.gpu_uuid("n", 0), 0, 1 << 30, {"type": "gpu"}, divisible=False)
+    hardware = node("n"), resource_slice("n", [encode_device(gb10.as_device(shareable=True, slots=16))])
+
+    diagnosis = why(*hardware, *tenant("t", result(gb10.device_name, "n")), *workload("p", request()))
+
+    assert [each.cause for each in findings(diagnosis)] == ["in_use"]
+
+
+def turned_down(message):
+    return pod("p") | {"status": {"conditions": [{"type": "PodScheduled", "message": message}]}}
+
+
+def test_a_partial_all_that_the_webhook_keeps_waiting_is_blocked():
+    diagnosis = why(*NODE, *BUSY[:2], claim("p", request(all=True)), turned_down("anti-affinity rules"))
+
+    (finding,) = findings(diagnosis)
+    assert (diagnosis.verdict, finding.cause) == ("blocked", "all_busy")
+    assert f"no room on {FIRST}" in finding.message
+    assert [str(each) for each in finding.holders] == ["default/big (6144 MiB)"]
+
+
+def test_an_all_that_is_not_the_chosen_alternative_blocks_nothing():
+    choices = {"name": "gpu", "firstAvailable": [alternative("one"), alternative("all", all=True)]}
+
+    assert why(*NODE, *BUSY[:2], claim("p", choices), turned_down("Insufficient memory")).verdict == "fits"
+
+
+def test_a_rule_that_the_webhook_may_have_added_is_pointed_out():
+    diagnosis = why(*NODE, ANY_GPU, turned_down("1 node(s) didn't match pod anti-affinity rules"))
+
+    assert "webhook adds a rule" in diagnosis.findings[0].fix
+
+
+def test_another_systems_resource_points_to_conversion():
+    unconverted = pod("p", container("main", resources={"limits": {"nvidia.com/gpumem": "4000"}}))
+
+    assert f"{CONVERT_LABEL}=true" in why(*NODE, unconverted).findings[0].fix

@@ -5,13 +5,18 @@ from collections.abc import Collection, Iterator
 from dra_gpu_driver.model.cluster.claims import ClusterClaim
 from dra_gpu_driver.model.cluster.pods import ClaimUse, Placement, Pod
 from dra_gpu_driver.model.cluster.snapshot import Snapshot
-from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.devices import DRIVER_NAME, SLOTS, DeviceType
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding
 from dra_gpu_driver.usage.waiting import GPU_RESOURCE, class_for_resource
 from dra_gpu_driver.usage.wording import some
 
 _MOST_CONSUMERS = 256
 _SET_GATE = "on the API server, scheduler, controller manager and kubelet alike"
+# By the scheduler's words. Users will not find these in their own manifests.
+_ADDED_BY_WEBHOOK = {
+    "anti-affinity": "The webhook adds a rule that keeps a pod with All and other GPU pods apart.",
+    "Insufficient cpu": "The webhook adds what a pod claims of CPU pools to its `requests.cpu`.",
+}
 
 
 def pod_blockers(pod: Pod, placement: Placement, snapshot: Snapshot) -> Iterator[Finding]:
@@ -70,15 +75,20 @@ def _extended_resource_blockers(pod: Pod, snapshot: Snapshot) -> Iterator[Findin
             fix = f"Set the gate DRAExtendedResource {_SET_GATE}, and upgrade the chart. Or use a claim."
             yield Finding(Cause.GATE_OFF, message, fix, resource)
         else:
-            yield Finding(Cause.NO_CLASS, message, "Ask for it with a ResourceClaim instead.", resource)
+            fix = (
+                "Ask for it with a ResourceClaim. If it is HAMi's, gpushare's, gpu-manager's or CMK's, you "
+                "can label the namespace `dra.internal/convert=true` instead, and create the pod again."
+            )
+            yield Finding(Cause.NO_CLASS, message, fix, resource)
 
 
 def gate_findings(causes: Collection[Cause], snapshot: Snapshot) -> Iterator[Finding]:
     """The API server drops a claim's amounts when sharing is off, so only the slices show that it is."""
     offers = [offer for pool in snapshot.pools if pool.driver == DRIVER_NAME for offer in pool.offers]
-    has_sized_gpu = any(offer.attributes.get("type") == "gpu" and offer.capacity for offer in offers)
+    has_sized_gpu = any(offer.attributes.get("type") == DeviceType.GPU and offer.capacity for offer in offers)
     is_short = any(cause in causes for cause in (Cause.IN_USE, Cause.COUNT, Cause.TOGETHER))
-    if is_short and has_sized_gpu and not any(offer.shareable for offer in offers):
+    # With sharing on, even a GPU that cannot be divided has a slot.
+    if is_short and has_sized_gpu and not any(SLOTS in offer.capacity for offer in offers):
         yield Finding(
             Cause.GATE_OFF,
             "GPUs are offered only whole, so each request takes a whole GPU, whatever amounts it named",
@@ -88,12 +98,11 @@ def gate_findings(causes: Collection[Cause], snapshot: Snapshot) -> Iterator[Fin
 
 def unexplained_wait(placement: Placement) -> Finding:
     """For a pod whose devices fit."""
-    if placement.scheduler_message:
-        return Finding(
-            Cause.NOT_DEVICES,
-            "its devices are not what it waits for, unless they were freed just now",
-            "Act on what the scheduler says: it also checks CPU, memory, ports, volumes and pod affinity.",
-        )
+    if said := placement.scheduler_message:
+        fix = "Act on what the scheduler says: it also checks CPU, memory, ports, volumes and pod affinity."
+        hints = (hint for words, hint in _ADDED_BY_WEBHOOK.items() if words in said)
+        message = "its devices are not what it waits for, unless they were freed just now"
+        return Finding(Cause.NOT_DEVICES, message, " ".join([fix, *hints]))
     return Finding(
         Cause.NOT_DEVICES,
         f"the scheduler {placement.scheduler} has not reported on the pod",

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from dra_gpu_driver.model.cluster.claims import Ask, Demand
 from dra_gpu_driver.model.cluster.pools import OWN_DRIVERS, Pool
 from dra_gpu_driver.model.cluster.snapshot import Snapshot
-from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Obstacle, Select, assess
+from dra_gpu_driver.usage.diagnosis.candidates import Candidate, Select, assess
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding, NodeVerdict, SchedulingError
 from dra_gpu_driver.usage.diagnosis.holdings import Holdings
 from dra_gpu_driver.usage.diagnosis.search import (
+    FIRST_MINOR_WITH_DISTINCT_COUNT,
     FIRST_MINOR_WITHOUT_INDEX_BUG,
     MOST_DEVICES_IN_A_CLAIM,
     AllBreaksConstraintError,
@@ -37,10 +38,12 @@ class Context:
     holdings: Holdings
     select: Select
     reserve: Budget
+    was_turned_down: bool
 
 
-def new_context(snapshot: Snapshot, select: Select) -> Context:
-    return Context(snapshot, Holdings(snapshot.claims.values()), select, Budget(_RESERVE_STEPS))
+def new_context(snapshot: Snapshot, select: Select, *, was_turned_down: bool) -> Context:
+    holdings = Holdings(snapshot.claims.values())
+    return Context(snapshot, holdings, select, Budget(_RESERVE_STEPS), was_turned_down)
 
 
 class NodeCheck:
@@ -61,8 +64,11 @@ class NodeCheck:
         self._context.reserve.steps = max(self._context.reserve.steps, 0) + _STEPS_PER_NODE
         try:
             self._validate()
-            if self._fits(list(self._demands.values())):
-                return NodeVerdict(self._node, True, tuple(self._pitfalls()))
+            if not self._is_hopeless() and self._fits(list(self._demands.values())):
+                partial = tuple(self._partial_alls())
+                # The scheduler accepts these. If the pod waits all the same, the webhook does not.
+                fits = not (partial and self._context.was_turned_down)
+                return NodeVerdict(self._node, fits, (*partial, *self._pitfalls()))
             findings = list(self._alone()) or [*self._later_all(), self._in_combination()]
             return NodeVerdict(self._node, False, (*map(self._broken_pool, self._broken), *findings))
         except TooHardError:
@@ -88,6 +94,13 @@ class NodeCheck:
 
     def _fits(self, demands: Sequence[Demand]) -> bool:
         return Search(demands, self._candidates, self._minor, self._context.reserve).succeeds()
+
+    def _is_hopeless(self) -> bool:
+        """Spares the search from trying every set of GPUs for a split request's parts."""
+        is_split = any(each.parts for demand in self._demands.values() for each in demand.constraints)
+        # Only the search can tell whether the scheduler gets to a selector that fails.
+        errors = (each.error for _, ask in self._asks() for each in self._candidates(ask))
+        return is_split and not any(errors) and any(self._alone())
 
     def _label(self, claim: int, ask: Ask) -> str:
         return f"{list(self._demands)[claim]}/{ask.name}"
@@ -122,48 +135,55 @@ class NodeCheck:
 
     def _alone(self) -> Iterator[Finding]:
         for alias, demand in self._demands.items():
-            for asks in demand.requests:
-                by_alternative = [
-                    Shortage(
-                        f"{alias}/{ask.name}", ask, self._candidates(ask), self._context.holdings, self._minor
-                    ).findings()
-                    for ask in asks
-                ]
+            for asks, parts in demand.as_written():
+                by_alternative = [self._shortage(alias, ask, parts).findings() for ask in asks]
                 if all(by_alternative):
                     yield from (finding for findings in by_alternative for finding in findings)
 
+    def _shortage(self, alias: str, ask: Ask, parts: int) -> Shortage:
+        candidates, minor, context = self._candidates(ask), self._minor, self._context
+        if parts > 1:  # they stay on different GPUs, as those of a `count` do in later versions
+            ask, minor = replace(ask, count=parts), FIRST_MINOR_WITH_DISTINCT_COUNT
+        return Shortage(f"{alias}/{ask.name}", ask, candidates, context.holdings, minor, context.select)
+
     def _in_combination(self) -> Finding:
-        if self._fits([Demand(demand.requests) for demand in self._demands.values()]):
-            bound = {
-                alias: demand.constraints for alias, demand in self._demands.items() if demand.constraints
-            }
+        # The user never wrote the constraint that keeps parts apart, and cannot relax it.
+        bound = {
+            alias: written
+            for alias, demand in self._demands.items()
+            if (written := [each for each in demand.constraints if not each.parts])
+        }
+        relaxed = [
+            Demand(demand.requests, tuple(each for each in demand.constraints if each.parts))
+            for demand in self._demands.values()
+        ]
+        if bound and self._fits(relaxed):
             constraints = some([f"`{each}`" for group in bound.values() for each in group])
             message = f"there is room, but no choice of devices keeps {constraints}"
             fix = "Relax the constraint, or wait for devices that keep it."
             return Finding(Cause.CONSTRAINT, message, fix, ", ".join(bound), shortfall=0)
         needs = [
-            f"{label} ({ask.count or 'All'} of {capacity_amounts(ask.capacity) or 'default size'})"
-            for label, ask in self._asks()
+            f"{alias}/{ask.name} ({ask.count * parts if ask.count else 'All'} of "
+            f"{capacity_amounts(ask.capacity) or 'default size'})"
+            for alias, demand in self._demands.items()
+            for asks, parts in demand.as_written()
+            for ask in asks
         ]
         message = f"each request fits alone, but not all together: {some(needs, 6)}"
         fix = "Ask for less. Containers that never run at the same time can name one request."
         return Finding(Cause.TOGETHER, message, fix, shortfall=0)
 
+    def _partial_alls(self) -> Iterator[Finding]:
+        for alias, demand in self._demands.items():
+            for asks in demand.requests:
+                if any(ask.count is None for ask in asks):
+                    alternatives = (self._shortage(alias, ask, 1) for ask in asks)
+                    if chosen := next((each for each in alternatives if not each.findings()), None):
+                        yield from chosen.left_out_of_all()
+
     def _pitfalls(self) -> Iterator[Finding]:
         """Of a node that the search accepts."""
         yield from self._later_all()
-        for label, ask in self._asks():
-            if ask.count is None and (
-                full := [e for e in self._candidates(ask) if e.obstacle is Obstacle.FULL]
-            ):
-                names = some([short_device_name(each.offer.name) for each in full])
-                yield Finding(
-                    Cause.ALL_BUSY,
-                    f"asks for All, but the scheduler would leave out {names} for lack of room",
-                    "The node refuses an incomplete All. Wait until it is idle, or ask for a `count`.",
-                    label,
-                    self._context.holdings.holders((each.offer for each in full), full[0].subject),
-                )
         if self._minor < FIRST_MINOR_WITHOUT_INDEX_BUG and self._demands:
             for pool in self._pools:
                 if pool.driver in OWN_DRIVERS and _lacks_placeholders(pool):
