@@ -93,7 +93,7 @@ def test_a_hanging_gpu_holds_up_no_other(plugin):
     stream = plugin.start_and_publish().health()
 
     plugin.board(0).hang()
-    time.sleep(1.5)
+    time.sleep(2)
     plugin.board(2).lose()
 
     await_health(stream, plugin.gpus[2])  # before the first has been given up on

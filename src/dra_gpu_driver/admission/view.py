@@ -5,13 +5,14 @@ from typing import Any
 
 from dra_gpu_driver.admission.facts import Facts
 from dra_gpu_driver.admission.inventory import Inventory, parse_slice
-from dra_gpu_driver.admission.legacy.caps import CONVERT_LABEL, Cap, parse_limit_range, parse_quota
+from dra_gpu_driver.admission.legacy.caps import Cap, parse_limit_range, parse_quota
 from dra_gpu_driver.admission.specs import claim_spec_of, dig
 from dra_gpu_driver.kube.api import RESOURCE_API, Api
 from dra_gpu_driver.kube.mirror import Mirror
 from dra_gpu_driver.model.claims import Json, parse_selectors
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import DRIVER_NAME
+from dra_gpu_driver.model.labels import CONVERT_LABEL
 from dra_gpu_driver.model.names import is_dns_subdomain
 
 CORE_API = "/api/v1"

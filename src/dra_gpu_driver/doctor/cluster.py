@@ -11,7 +11,7 @@ from dra_gpu_driver.model.claims import Json, parse_selectors
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
 from dra_gpu_driver.model.devices import DRIVER_NAME, Device, DeviceType
 from dra_gpu_driver.model.errors import ClaimError
-from dra_gpu_driver.model.maintenance import MAINTENANCE_LABEL, is_in_maintenance
+from dra_gpu_driver.model.labels import MAINTENANCE_LABEL, is_in_maintenance
 from dra_gpu_driver.publish.slices import Layout
 from dra_gpu_driver.selectors.matcher import Matcher
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from dra_gpu_driver.hardware.cards import Card
 from dra_gpu_driver.model.inventory import Fault
-from dra_gpu_driver.model.maintenance import MAINTENANCE_LABEL
+from dra_gpu_driver.model.labels import MAINTENANCE_LABEL
 
 # A program's own faults, as NVIDIA's drivers list them; then those that NVIDIA's catalogue asks no more than
 # a program's restart for; and 154, which only announces a recovery action.

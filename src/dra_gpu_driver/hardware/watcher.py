@@ -17,7 +17,8 @@ from dra_gpu_driver.model.errors import DriverError
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 1
+# So that a card that is lost without an event shows within 2 seconds.
+_POLL_SECONDS = 1.5
 
 
 class Watcher:

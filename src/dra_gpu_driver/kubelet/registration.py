@@ -22,7 +22,6 @@ class Registration:
         self.accepted = threading.Event()
 
     def service(self) -> Service:
-        """The kubelet calls as soon as it sees this one's socket, so the DRA socket must be served first."""
         methods = {"GetInfo": self._get_info, "NotifyRegistrationStatus": self._notify}
         return Service(wire.DESCRIPTOR.services_by_name["Registration"], methods)
 

@@ -1,8 +1,8 @@
-"""Serves gRPC services on a Unix socket."""
+"""Serves gRPC services on Unix sockets."""
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,28 +33,27 @@ class Service(NamedTuple):
 
 
 @contextmanager
-def serving(socket: Path, *services: Service) -> Iterator[None]:
-    if len(os.fsencode(socket)) > _MAX_PATH_BYTES:
-        raise DriverError(
-            f"{socket} is too long for a Unix socket ({_MAX_PATH_BYTES} bytes). Use a shorter --kubelet-dir."
-        )
+def serving(sockets: Sequence[Path], *services: Service) -> Iterator[None]:
+    """The sockets appear in their order. One server has them all, since each wakes five times a second."""
     server = grpc.server(
-        ThreadPoolExecutor(_THREADS, socket.name),
+        ThreadPoolExecutor(_THREADS, "grpc"),
         list(map(_handler, services)),
         options=[("grpc.max_receive_message_length", _MAX_REQUEST_BYTES)],
     )
-    socket.parent.mkdir(parents=True, exist_ok=True)
-    socket.unlink(missing_ok=True)
+    if too_long := [socket for socket in sockets if len(os.fsencode(socket)) > _MAX_PATH_BYTES]:
+        raise DriverError(
+            f"{too_long[0]} is too long for a Unix socket ({_MAX_PATH_BYTES} bytes). "
+            "Use a shorter --kubelet-dir."
+        )
     try:
-        server.add_insecure_port(f"unix:{quote(str(socket))}")
-    except RuntimeError as error:
-        raise DriverError(f"cannot listen on {socket}. Is its directory writable?") from error
-    server.start()
-    try:
+        for socket in sockets:
+            _listen(server, socket)
+        server.start()
         yield
     finally:
         server.stop(_GRACE_SECONDS).wait()
-        socket.unlink(missing_ok=True)
+        for socket in sockets:
+            socket.unlink(missing_ok=True)
 
 
 def is_abandoned(socket: Path) -> bool:
@@ -62,6 +61,15 @@ def is_abandoned(socket: Path) -> bool:
     with Socket(AF_UNIX) as probe:
         probe.setblocking(False)
         return probe.connect_ex(str(socket)) == errno.ECONNREFUSED
+
+
+def _listen(server: grpc.Server, socket: Path) -> None:
+    socket.parent.mkdir(parents=True, exist_ok=True)
+    socket.unlink(missing_ok=True)
+    try:
+        server.add_insecure_port(f"unix:{quote(str(socket))}")
+    except RuntimeError as error:
+        raise DriverError(f"cannot listen on {socket}. Is its directory writable?") from error
 
 
 def _handler(service: Service) -> grpc.GenericRpcHandler:

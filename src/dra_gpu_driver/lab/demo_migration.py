@@ -8,6 +8,7 @@ from dra_gpu_driver.lab.cluster import Cluster
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.observe import allocator, observe
 from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.model.labels import CONVERT_LABEL
 
 _NAMESPACE = "migration"
 # Each pod is named after its manifest. By pod and container: the MiB and the compute that it asks for.
@@ -37,7 +38,7 @@ def run_old_manifests(cluster: Cluster) -> list[Held]:
     namespace = f"--namespace={_NAMESPACE}"
     manifests = sorted({f"--filename={BUILT}/migration/{pod}.yaml" for pod, _ in _LIMITS})
     # A label that is added later reaches admission through a watch, which the pods could overtake.
-    metadata = {"name": _NAMESPACE, "labels": {"dra.internal/convert": "true"}}
+    metadata = {"name": _NAMESPACE, "labels": {CONVERT_LABEL: "true"}}
     labelled = {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
     cluster.kubectl("create", "-f-", stdin=json.dumps(labelled))
     wait_for("the service account", lambda: cluster.get(namespace, "serviceaccount/default"))

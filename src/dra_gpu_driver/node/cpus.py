@@ -68,9 +68,10 @@ class CpuDriver(Collector):
 
     def collect(self) -> Iterator[Metric]:
         is_offering = bool(self._is_decided and self._parts and not self.problem)
-        yield GaugeMetricFamily(
-            "dra_gpu_cpu_pools_offered", "1 while the node's CPU pools are offered.", is_offering
-        )
+        if self._around.settings.cpu_pools:
+            yield GaugeMetricFamily(
+                "dra_gpu_cpu_pools_offered", "1 while the node's CPU pools are offered.", is_offering
+            )
 
     def _keep_pinning(self) -> NoReturn:
         shared = frozenset[int]().union(*(part.cpus for part in self._parts if part.mode is Mode.SHARED))

@@ -13,7 +13,7 @@ from dra_gpu_driver.kube.follow import Changed, Listed, follow
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.devices import DRIVER_NAME
-from dra_gpu_driver.model.maintenance import is_in_maintenance
+from dra_gpu_driver.model.labels import is_in_maintenance
 from dra_gpu_driver.node.driver import NodeDriver, Surroundings
 from dra_gpu_driver.node.gpus import GpuDriver
 from dra_gpu_driver.node.http import start_http

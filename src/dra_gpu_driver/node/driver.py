@@ -94,10 +94,8 @@ class NodeDriver(Generic[G]):
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Also with no device: pods whose claims were prepared earlier must be able to end."""
-        with (
-            serving(self._sockets.dra, self._service.service(), *self.health.services()),
-            serving(self._sockets.registration, self._registration.service()),
-        ):
+        services = (self._service.service(), *self.health.services(), self._registration.service())
+        with serving(self._sockets, *services):
             self._is_serving = True
             try:
                 yield

@@ -11,6 +11,7 @@ from dra_gpu_driver.publish.features import Placeholders
 class Sockets(NamedTuple):
     dra: Path
     registration: Path
+    """Last: the kubelet calls as soon as it sees this one."""
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class GpuProvider:
         self._require_driver()
         files = [File(directory / grant.id, grant.file_content(plan.claim), 0o444) for grant in plan.grants]
         files += (
-            File(path, layout.EMPTY_LEDGER, 0o666, changes_in_use=True) for path in _ledgers(plan, directory)
+            File(directory / name, layout.EMPTY_LEDGER, 0o666, changes_in_use=True) for name in _ledgers(plan)
         )
         return Rendered(files, self._renderer.render(plan, directory))
 
@@ -79,12 +79,13 @@ def shrink_ledgers(plans: Iterable[Plan[Grant]], claims_dir: Path) -> None:
     """Tenants can write to them, and must not fill the node's disk that way. Needs no lock."""
     size = len(layout.EMPTY_LEDGER)
     for plan in plans:
-        for ledger in _ledgers(plan, claims_dir / plan.claim.uid):
+        for ledger in _ledgers(plan):
+            path = f"{claims_dir}/{plan.claim.uid}/{ledger}"
             with suppress(OSError):
-                status = ledger.stat()
+                status = os.stat(path)  # noqa: PTH116 (building a Path costs several times the call)
                 if status.st_size > size or status.st_blocks * 512 > MIB:
-                    os.truncate(ledger, size)
+                    os.truncate(path, size)
 
 
-def _ledgers(plan: Plan[Grant], directory: Path) -> list[Path]:
-    return [directory / ledger_file_name(grant) for grant in plan.grants if grant.access is Access.SHARE]
+def _ledgers(plan: Plan[Grant]) -> list[str]:
+    return [ledger_file_name(grant) for grant in plan.grants if grant.access is Access.SHARE]

@@ -8,8 +8,8 @@ from dra_gpu_driver.admission.legacy.needs import System
 from dra_gpu_driver.admission.legacy.resources import is_old_resource
 from dra_gpu_driver.admission.specs import dig
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.labels import CONVERT_LABEL
 
-CONVERT_LABEL = "dra.internal/convert"
 """On the namespaces whose pods are converted."""
 
 

@@ -6,6 +6,7 @@ from dra_gpu_driver.model.cluster.claims import ClusterClaim
 from dra_gpu_driver.model.cluster.pods import ClaimUse, Placement, Pod
 from dra_gpu_driver.model.cluster.snapshot import Snapshot
 from dra_gpu_driver.model.devices import DRIVER_NAME, SLOTS, DeviceType
+from dra_gpu_driver.model.labels import CONVERT_LABEL
 from dra_gpu_driver.usage.diagnosis.findings import Cause, Finding
 from dra_gpu_driver.usage.waiting import GPU_RESOURCE, class_for_resource
 from dra_gpu_driver.usage.wording import some
@@ -77,7 +78,7 @@ def _extended_resource_blockers(pod: Pod, snapshot: Snapshot) -> Iterator[Findin
         else:
             fix = (
                 "Ask for it with a ResourceClaim. If it is HAMi's, gpushare's, gpu-manager's or CMK's, you "
-                "can label the namespace `dra.internal/convert=true` instead, and create the pod again."
+                f"can label the namespace `{CONVERT_LABEL}=true` instead, and create the pod again."
             )
             yield Finding(Cause.NO_CLASS, message, fix, resource)
 
