@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -29,6 +30,7 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # Beyond this, a burst of calls would spend longer on TLS handshakes than it spends waiting.
 _CONNECTIONS = 8
 _TIMEOUT_SECONDS = 7
+_TOKEN_SECONDS = 10
 _PAGE_SIZE = 250
 # A failed prepare waits a minute for its next try, so reads ride out short faults. All the tries
 # together must fit into the kubelet's 45 seconds.
@@ -56,6 +58,8 @@ class Api:
     def __init__(self, kubeconfig: Path | None, context: str | None = None, as_user: str = "") -> None:
         self._load = partial(_load_configuration, kubeconfig, context)
         self._configuration = self._credentials = self._load()
+        self._token: dict[str, str] = {}
+        self._ask_again_at = 0.0
         self._configuration.connection_pool_maxsize = _CONNECTIONS
         self._configuration.keep_alive = True
         self._pool = ApiClient(self._configuration).rest_client.pool_manager
@@ -149,7 +153,7 @@ class Api:
             # The package reads a rotated token only once a minute, and a kubeconfig's never.
             response.drain_conn()
             with suppress(DriverError):
-                self._credentials = self._load()
+                self._credentials, self._ask_again_at = self._load(), 0.0
             response = exchange()
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise _failure(f"{method} {path}", response)
@@ -164,18 +168,24 @@ class Api:
         read_seconds: int,
         retry: bool,
     ) -> urllib3.BaseHTTPResponse:
-        # Asked for each time, since that is what refreshes an expiring token.
-        token = self._credentials.auth_settings().get("BearerToken")
         return self._pool.urlopen(
             method,
             self._configuration.host + path + (f"?{urlencode(query)}" if query else ""),
-            headers=self._headers | ({"Authorization": token["value"]} if token else {}),
+            headers=self._headers | self._authorization(),
             body=body and json.dumps(body),
             retries=_READ_RETRIES if retry and method == "GET" else False,
             timeout=urllib3.Timeout(connect=_TIMEOUT_SECONDS / 2, read=read_seconds),
             pool_timeout=_TIMEOUT_SECONDS,
             preload_content=False,
         )
+
+    def _authorization(self) -> dict[str, str]:
+        """Asking refreshes an expiring token, but the package then also reads the whole environment."""
+        if time.monotonic() >= self._ask_again_at:
+            token = self._credentials.auth_settings().get("BearerToken")
+            self._token = {"Authorization": str(token["value"])} if token else {}
+            self._ask_again_at = time.monotonic() + _TOKEN_SECONDS
+        return self._token
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:

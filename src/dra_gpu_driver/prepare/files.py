@@ -1,6 +1,7 @@
 """Writes a file so that readers see its old content or its new, never a part."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,36 +26,43 @@ def write(file: File) -> None:
 
 def restore(file: File) -> bool:
     """True if it had to be written. A file that is right keeps its inode, and so its mounts."""
-    try:
-        if file.path.exists() if file.changes_in_use else file.path.read_bytes() == file.content:
+    with suppress(FileNotFoundError):
+        if file.path.stat().st_size if file.changes_in_use else file.path.read_bytes() == file.content:
             return False
-    except FileNotFoundError:
-        pass
     write(file)
     return True
 
 
 def write_draft(file: File) -> Path:
-    """With bare descriptors: each system call hands the interpreter to another thread, slowing a burst."""
-    draft, flags = draft_of(file.path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    draft = draft_of(file.path)
+    write_in_place(file._replace(path=draft))
+    return draft
+
+
+def write_in_place(file: File) -> None:
+    """Only where nothing reads it yet.
+
+    With bare descriptors: each system call hands the interpreter to another thread, which slows a burst.
+    """
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     try:
-        descriptor = os.open(draft, flags, 0o600)
+        descriptor = os.open(file.path, flags, 0o600)
     except FileNotFoundError:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(draft, flags, 0o600)
+        file.path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(file.path, flags, 0o600)
     try:
         written = 0
+        if file.mode != 0o600:
+            os.fchmod(descriptor, file.mode)
         while written < len(file.content):
             written += os.write(descriptor, file.content[written:])
-        os.fchmod(descriptor, file.mode)
         if file.sync:
             os.fsync(descriptor)
     except OSError:
-        draft.unlink()
+        file.path.unlink()
         raise
     finally:
         os.close(descriptor)
-    return draft
 
 
 def names_in(directory: Path) -> set[str]:

@@ -15,7 +15,7 @@ from dra_gpu_driver.model.errors import ClaimError
 from dra_gpu_driver.model.grants import G, Plan, claim_named_in
 from dra_gpu_driver.model.names import is_dns_label
 from dra_gpu_driver.prepare.bookings import Bookings
-from dra_gpu_driver.prepare.files import File, draft_of, names_in, restore, write, write_draft
+from dra_gpu_driver.prepare.files import File, draft_of, names_in, restore, write, write_draft, write_in_place
 from dra_gpu_driver.prepare.locks import Locks
 from dra_gpu_driver.prepare.provider import Rendered, StillHeldError
 from dra_gpu_driver.prepare.record import DamagedRecordError, decode_record, encode_record
@@ -145,6 +145,7 @@ class ClaimStore(Generic[G]):
         """For a claim that has no files. Leaves none if it fails."""
         record = self._record(plan)
         try:
+            record.path.parent.mkdir(parents=True, exist_ok=True)
             draft = write_draft(record)
             with self.locks.node() as changed_hands:
                 if changed_hands or self.is_guest:
@@ -152,8 +153,10 @@ class ClaimStore(Generic[G]):
                 refuse_if_held()
                 draft.replace(record.path)
                 self.bookings.put(plan)
-            for file in (*rendered.files, self._spec(plan, rendered)):
-                write(file)
+                # Still under the lock: side by side, threads lose more to the interpreter than they gain.
+                for file in rendered.files:
+                    write_in_place(file)
+                write(self._spec(plan, rendered))
         except (OSError, StillHeldError):
             with suppress(OSError):
                 self.remove(plan.claim.uid)
