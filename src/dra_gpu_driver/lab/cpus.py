@@ -22,6 +22,8 @@ CONTAINERD_WITH_NRI = f"""\
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
   runtime_type = "io.containerd.runc.v2"
   options.BinaryName = "{NODE_FILES}/runc"
+  # The kernel gives an unprivileged user 200 keys, and so as many containers.
+  options.NoNewKeyring = true
 """
 
 

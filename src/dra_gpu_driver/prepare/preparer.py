@@ -25,7 +25,7 @@ _PATIENCE_SECONDS = 5
 
 
 class Preparer(Generic[G]):
-    """Calls for one claim take turns; calls for different claims wait for each other only to book and write."""
+    """Calls for one claim take turns. Those for different claims wait only to book and write."""
 
     def __init__(
         self,
