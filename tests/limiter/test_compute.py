@@ -58,11 +58,12 @@ def test_the_processes_of_a_share_have_one_ceiling(node):
 
 
 def test_time_that_a_neighbour_takes_is_not_charged(node):
-    tenant, neighbour = node.tenant(node.grant(1024, compute=20)), node.outsider()
+    """So small a share is missing from NVML's samples in most seconds."""
+    tenant, neighbour = node.tenant(node.grant(1024, compute=10)), node.outsider()
     neighbour.send("busy_percent(synchronized, 16, 600)")
-    tenant("busy_percent(synchronized, 8, 6)")
+    tenant("busy_percent(synchronized, 8, 10)")
 
-    assert held_to(20, tenant("busy_percent(synchronized, 8, 5)"))
+    assert held_to(10, tenant("busy_percent(synchronized, 8, 15)"))
 
 
 @pytest.mark.parametrize("neighbours", [0, 1])

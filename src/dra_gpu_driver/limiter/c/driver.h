@@ -10,7 +10,7 @@ typedef void *handle;     /* a context, stream, event, pool, array, graph, modul
 typedef uint64_t address; /* device memory, or a VMM allocation */
 
 enum { OK = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500, NOT_READY = 600, NOT_PERMITTED = 800 };
-enum { NVML_LACKS_FUNCTION = 13 };
+enum { NVML_FOUND_NOTHING = 6, NVML_LACKS_FUNCTION = 13 };
 enum { LOOK_UP_PER_THREAD = 2, CAPTURE_RELAXED = 2, NODE_ALLOCATES = 10 };
 enum { ON_DEVICE = 1, IN_PART_OF_DEVICE = 6, TYPE_MANAGED = 2, POOL_RESERVED = 5, POOL_USED = 7, GRAPHS_RESERVED = 2 };
 enum { ARRAY_LAYERED = 0x01, ARRAY_CUBEMAP = 0x04, ARRAY_SPARSE = 0x40, ARRAY_DEFERRED = 0x80 };

@@ -37,20 +37,28 @@ static bool has_company(const struct gpu *gpu, handle device) {
            memory.used > own_bytes + SMALLEST_CONTEXT_BYTES;
 }
 
-/* False also for a process that is alone on its GPU: its events need no second opinion. */
+/*
+ * False also for a process that is alone on its GPU: its events need no second opinion.
+ *
+ * NVML looks five times a second, and puts all work since down to the process that has the GPU just then. So only
+ * the mean of many answers is right, those of zero included.
+ */
 bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent) {
+    static atomic_bool ever_sampled; /* never, under drivers that give the host's PIDs */
     handle device;
+    if (!find_device(gpu, &device) || !has_company(gpu, device))
+        return false;
     unsigned count = MOST_ROWS, self = (unsigned)getpid(), own_rows = 0, sum = 0;
     unsigned long long since_us = (now_ns(CLOCK_REALTIME) - last_ns) / 1000;
     struct nvml_sample *rows = malloc(count * sizeof *rows);
-    if (rows && find_device(gpu, &device) && has_company(gpu, device) &&
-        DRIVER(nvmlDeviceGetProcessUtilization)(device, rows, &count, since_us) == OK)
-        for (unsigned i = 0; i < count; i++)
-            if (rows[i].pid == self && rows[i].busy_percent <= 100) {
-                sum += rows[i].busy_percent;
-                own_rows++;
-            }
+    status result = rows ? DRIVER(nvmlDeviceGetProcessUtilization)(device, rows, &count, since_us) : OUT_OF_MEMORY;
+    for (unsigned i = 0; result == OK && i < count; i++)
+        if (rows[i].pid == self && rows[i].busy_percent <= 100) {
+            sum += rows[i].busy_percent;
+            own_rows++;
+        }
     free(rows);
     *percent = own_rows ? (double)sum / own_rows : 0;
-    return sum > 0;
+    ever_sampled |= sum > 0;
+    return ever_sampled && (result == OK || result == NVML_FOUND_NOTHING);
 }

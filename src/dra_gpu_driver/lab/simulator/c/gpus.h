@@ -31,7 +31,7 @@ struct condition {
 };
 
 #define MAX_TENANTS 128
-#define PERIOD_NS 100000000ull
+#define PERIOD_NS 200000000ull
 #define PERIODS 64
 #define MAX_CGROUPS 16
 

@@ -231,7 +231,28 @@ struct nvml_sample {
     unsigned busy_percent, memory_percent, encoder_percent, decoder_percent;
 };
 
-/* One sample for each process that ran since then: its mean over the periods that have ended. */
+static uint64_t busy_ns_in(struct gpu *gpu, int slot, uint64_t number) {
+    uint64_t period = gpu->board->tenants[slot].periods[number % PERIODS];
+    return gpu->board->tenants[slot].bytes && period >> 32 == number ? period & 0xffffffff : 0;
+}
+
+/*
+ * The driver looks once in each period, and puts all of its work down to the process that has the GPU just then.
+ * Here, steps of the golden ratio stand in for chance, so that the errors even out soon.
+ */
+static void credit_period(struct gpu *gpu, uint64_t number, uint64_t *credited_ns) {
+    uint64_t total_ns = 0, passed_ns = 0;
+    for (int slot = 0; slot < MAX_TENANTS; slot++)
+        total_ns += busy_ns_in(gpu, slot, number);
+    uint64_t moment_ns = (number * 0x9e3779b97f4a7c15ull >> 32) * total_ns >> 32;
+    for (int slot = 0; slot < MAX_TENANTS; slot++)
+        if ((passed_ns += busy_ns_in(gpu, slot, number)) > moment_ns) {
+            credited_ns[slot] += total_ns;
+            return;
+        }
+}
+
+/* One sample for each process that was seen since then: its mean over the periods that have ended. */
 nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample *rows, unsigned *count,
                                             unsigned long long since_us) {
     REQUIRE_GPU(gpu, count && (rows || !*count));
@@ -242,17 +263,14 @@ nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample 
              current = clock_ns() / PERIOD_NS;
     uint64_t periods = wall_us > since_us ? (wall_us - since_us) / (PERIOD_NS / 1000) : 0;
     periods = periods < PERIODS ? periods : PERIODS - 1;
+    uint64_t busy_ns[MAX_TENANTS] = {0};
+    for (uint64_t number = current - periods; number < current; number++)
+        credit_period(gpu, number, busy_ns);
     unsigned needed = 0, pid;
-    for (int slot = 0; slot < MAX_TENANTS; slot++) {
-        uint64_t busy_ns = 0;
-        for (uint64_t number = current - periods; number < current && gpu->board->tenants[slot].bytes; number++) {
-            uint64_t period = gpu->board->tenants[slot].periods[number % PERIODS];
-            busy_ns += period >> 32 == number ? period & 0xffffffff : 0;
-        }
-        if (busy_ns && (pid = reported_pid(gpu, slot)) && needed++ < *count)
+    for (int slot = 0; slot < MAX_TENANTS; slot++)
+        if (busy_ns[slot] && (pid = reported_pid(gpu, slot)) && needed++ < *count)
             rows[needed - 1] =
-                (struct nvml_sample){pid, wall_us, (unsigned)(busy_ns * 100 / periods / PERIOD_NS), 0, 0, 0};
-    }
+                (struct nvml_sample){pid, wall_us, (unsigned)(busy_ns[slot] * 100 / periods / PERIOD_NS), 0, 0, 0};
     return needed ? finish_list(count, needed) : NVML_NOT_FOUND;
 }
 
