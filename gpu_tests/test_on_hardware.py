@@ -1,8 +1,10 @@
 import subprocess
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 LIMIT_MIB = 6144
 # NVML also counts a few MiB for the device itself, and kernels load lazily after the last allocation.
@@ -20,6 +22,8 @@ def torch_case(mode, allocator=""):
 
 @needs("pynvml")
 def test_discovery_agrees_with_nvidia_smi(gpu):
+    if Version(version("nvidia-ml-py")) < Version("13.620"):
+        pytest.skip("the plugin needs nvidia-ml-py 13.620 or newer")
     from dra_gpu_driver.hardware.health import Recovery
     from dra_gpu_driver.hardware.nvml import read_driver, session
     from dra_gpu_driver.hardware.nvml_health import opened_card
@@ -116,13 +120,7 @@ def test_compute_is_within_5_points_of_the_share(gpu, as_graph, size):
 
 @needs("torch")
 def test_compute_side_by_side(gpu):
-    alone = gpu.run(None, "multiply", False, 2)
-    tenants = [gpu.start(gpu.share(2048, n), "multiply", False, 20) for n in (25, 50)]
-
-    received = [100 * tenant.result() / alone for tenant in tenants]
-
-    print(received)
-    assert received == pytest.approx([25, 50], abs=5)
+    gpu.check_side_by_side(lambda compute, *call: gpu.start(compute and gpu.share(2048, compute), *call))
 
 
 @needs("torch")

@@ -5,12 +5,13 @@ import json
 import re
 import sys
 import time
+from pathlib import Path
 
 MIB = 1 << 20
 CHUNK = 64 * MIB
 # Bounds a run in which the limiter fails, so that it never asks for more than a small card has.
 MOST_CHUNKS = 128
-kept = []
+kept, unusable = [], []
 
 
 def fill(memory_info, allocate, out_of_memory):
@@ -46,6 +47,16 @@ def driver_api(call, *flags):
     return fill(driver_memory_info, allocate, MemoryError)
 
 
+def compile_ptx():
+    """The driver loads its compiler only now. Also tells which of the driver's files the process has."""
+    driver_memory_info()
+    cuda, module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    ptx = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }"
+    status = cuda.cuModuleLoadData(ctypes.byref(module), ptx)
+    loaded = re.findall(r"/\S*/lib(?:cuda|nvidia-[\w-]+)\.so\S*", Path("/proc/self/maps").read_text())
+    return status, sorted(set(loaded))
+
+
 def pytorch(mode):
     import torch
 
@@ -56,7 +67,12 @@ def pytorch(mode):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             tensor = chunk()
-        graph.replay()
+        try:
+            graph.replay()
+        except RuntimeError:
+            # PyTorch aborts when it frees a tensor of a graph that never ran, with or without a limit.
+            unusable.append(tensor)
+            raise
         torch.cuda.synchronize()
         return graph, tensor
 
@@ -116,7 +132,7 @@ def steps_per_second(step, seconds):
     return count / (time.perf_counter() - started)
 
 
-def multiply(as_graph, seconds, size=4096):
+def multiply(as_graph, seconds, size=4096, seconds_to_settle=None):
     """In float32 and on zeros, which stays clear of the power cap: a card that rests would clock higher."""
     import torch
 
@@ -131,7 +147,7 @@ def multiply(as_graph, seconds, size=4096):
         with torch.cuda.graph(graph):
             step()
         step = graph.replay
-    steps_per_second(step, seconds)
+    steps_per_second(step, seconds_to_settle or seconds)
     return steps_per_second(step, seconds)
 
 

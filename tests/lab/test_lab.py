@@ -35,6 +35,12 @@ def directory(tmp_path):
     lab_command(directory, "down")
 
 
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
+def test_real_gpus_need_the_driver(directory):
+    assert "Load the NVIDIA driver" in lab_command(directory, "up", "--gpus=real").stderr
+    assert not directory.is_running()
+
+
 def test_up_run_and_down(directory):
     mounts = Path("/proc/self/mountinfo").read_text()
     started = lab_command(directory, "up", "--gpus=t4", "-o", "json")

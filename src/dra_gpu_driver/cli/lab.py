@@ -31,7 +31,7 @@ def lab() -> None:
 
 
 @lab.command()
-@gpus_option(default="a10x4")
+@gpus_option(default="a10x4", also="Or `real`, for this machine's own.")
 @option("--stock", is_flag=True, help="Leave the alpha gates off, as most clusters have them.")
 @option("--no-plugin", is_flag=True, help="Do not install the chart.")
 @_lab_dir_option()
@@ -42,8 +42,9 @@ def up(gpus: str, stock: bool, no_plugin: bool, lab_dir: "LabDir", output: str) 
     from dra_gpu_driver.lab.components import ALPHA_GATES
 
     gates = () if stock else ALPHA_GATES
+    cpu_pools = not stock and gpus != lifecycle.REAL_GPUS
     lifecycle.up(
-        lab_dir, lifecycle.LabSpec(gpus, gates, plugin=not no_plugin, dashboard=True, cpu_pools=not stock)
+        lab_dir, lifecycle.LabSpec(gpus, gates, plugin=not no_plugin, dashboard=True, cpu_pools=cpu_pools)
     )
     dashboard = lab_dir.dashboard_file.read_text()
     if output == "json":
@@ -85,12 +86,15 @@ def down(lab_dir: "LabDir") -> None:
 @_lab_dir_option()
 @click.argument("what", metavar="FAULT")
 def fault(gpu: int, lab_dir: "LabDir", what: str) -> None:
-    """Do something to a GPU: xid-N, lose, hang, recover (from those two), or reset."""
+    """Do something to a simulated GPU: xid-N, lose, hang, recover (from those two), or reset."""
     from dra_gpu_driver.lab.cluster import Cluster
     from dra_gpu_driver.lab.places import NODE_DRIVER_ROOT
     from dra_gpu_driver.lab.simulator.condition import Board
 
-    board = Board(Cluster.running_in(lab_dir).directory.node_files / NODE_DRIVER_ROOT.name, gpu)
+    driver_root = Cluster.running_in(lab_dir).directory.node_files / NODE_DRIVER_ROOT.name
+    if not driver_root.exists():
+        raise click.ClickException("this lab has real GPUs, and only simulated ones take faults.")
+    board = Board(driver_root, gpu)
     actions = {"lose": board.lose, "hang": board.hang, "recover": board.recover, "reset": board.reset}
     if what in actions:
         actions[what]()

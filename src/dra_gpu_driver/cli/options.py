@@ -18,11 +18,12 @@ def option(flag: str, *aliases: str, **settings: Any) -> Callable[[Command], Com
     return click.option(flag, *aliases, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
-def gpus_option(default: str) -> Callable[[Command], Command]:
+def gpus_option(default: str, also: str = "") -> Callable[[Command], Command]:
     return option(
         "--gpus",
         default=default,
-        help="Of t4, a10, a100, h100, h100pcie and gb10, with counts and MIG instances: h100x8,a100/3g+2g.",
+        help="Of t4, a10, a100, h100, h100pcie and gb10, with counts and MIG instances: "
+        f"h100x8,a100/3g+2g. {also}",
     )
 
 

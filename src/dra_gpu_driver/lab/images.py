@@ -20,6 +20,7 @@ from dra_gpu_driver.lab.places import import_paths, python_paths
 BASE_IMAGE = "ubuntu:24.04"
 _PLUGIN_IMAGE = f"localhost/dra-gpu-driver:{version('dra-gpu-driver')}"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_GLIBC_FOR_REAL_DRIVERS = ("libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1")
 
 Tree = Mapping[Path, bytes | Path]
 """An executable file's content, or a link's target, by path."""
@@ -47,7 +48,8 @@ def _busybox_with_glibc(tools: Path) -> Tree:
     programs = [busybox, BUILT / "simulator/libcuda.so.1"]
     needs = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
     for library in map(Path, re.findall(r"(/\S+) \(0x", needs)):
-        tree[library] = library.read_bytes()
+        for each in (library, *filter(Path.exists, map(library.with_name, _GLIBC_FOR_REAL_DRIVERS))):
+            tree[each] = each.read_bytes()
     return tree
 
 

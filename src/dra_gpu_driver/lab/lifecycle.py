@@ -46,11 +46,17 @@ _WEBHOOK_VALUES = (
     "webhook.extraVolumeMounts[0].name=host,webhook.extraVolumeMounts[0].mountPath=/host",
     "webhook.extraVolumeMounts[0].readOnly=true",
 )
+_SIMULATOR_VALUES = (
+    f"driverRoot={NODE_DRIVER_ROOT}",
+    f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}",
+)
+REAL_GPUS = "real"
 
 
 @dataclass(frozen=True)
 class LabSpec:
     gpus: str
+    """As `simulate` takes them, or REAL_GPUS for the machine's own."""
     gates: Sequence[str] = ALPHA_GATES
     plugin: bool = True
     cpu_pools: bool = False
@@ -68,7 +74,9 @@ class _NodeEndedError(Exception):
 
 def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Cluster:
     """Returns once pods can use the GPUs. On a failure nothing is left running, and the logs stay."""
-    gpus = assemble(parse_gpu_list(spec.gpus), seed=NODE_NAME)
+    simulated = None if spec.gpus == REAL_GPUS else assemble(parse_gpu_list(spec.gpus), seed=NODE_NAME)
+    if not simulated and not Path("/dev/nvidiactl").exists():
+        raise DriverError("this machine has no /dev/nvidiactl. Load the NVIDIA driver, or simulate the GPUs.")
     for program, package in (("mount", "mount"), ("nsenter", "util-linux"), ("ldd", "libc-bin")):
         require(program, package)
     node_root = choose_ids().node_root
@@ -80,7 +88,8 @@ def up(directory: LabDir, spec: LabSpec, lifeline_fd: int | None = None) -> Clus
                 directory.dashboard_file.write_text(f"http://127.0.0.1:{dashboard.getsockname()[1]}/")
             directory.tools_link.symlink_to(tools)
             directory.logs.mkdir(parents=True)
-            write_driver_root(directory.node_files / NODE_DRIVER_ROOT.name, gpus)
+            if simulated:
+                write_driver_root(directory.node_files / NODE_DRIVER_ROOT.name, simulated)
             write_credentials(directory, listener.getsockname()[1])
             write_configuration(directory.node_files, with_nri=spec.cpu_pools)
             write_images(directory.node_files / "images", tools)
@@ -223,8 +232,8 @@ def _finish_starting(cluster: Cluster, spec: LabSpec, node: subprocess.Popen[byt
         wait("the controllers", lambda: cluster.get("serviceaccount/default"))
         if spec.plugin:
             status.update("Installing the chart")
-            sysfs = f"extraArgs={{--sysfs-root=/host{NODE_DRIVER_ROOT}/sys}}"
-            own = (f"driverRoot={NODE_DRIVER_ROOT}", sysfs, "dashboard.enabled=false", *_WEBHOOK_VALUES)
+            simulator = () if spec.gpus == REAL_GPUS else _SIMULATOR_VALUES
+            own = (*simulator, "dashboard.enabled=false", *_WEBHOOK_VALUES)
             values = (f"--set={value}" for value in (*own, *spec.values))
             pools = f"--set-json=cpuPools={json.dumps(CPU_POOLS if spec.cpu_pools else [])}"
             chart = (BUILT / "chart").resolve()

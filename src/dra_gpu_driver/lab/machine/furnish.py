@@ -54,7 +54,8 @@ def _populate_dev() -> None:
     machine_dev.mkdir()
     mount("/dev", machine_dev, flags=BIND | RECURSIVE)
     _cover(Path("/dev"))
-    for source in (*(machine_dev / name for name in _PLAIN_DEVICES), *(NODE_DRIVER_ROOT / "dev").iterdir()):
+    gpu_dev = NODE_DRIVER_ROOT / "dev" if NODE_DRIVER_ROOT.exists() else machine_dev
+    for source in (*(machine_dev / name for name in _PLAIN_DEVICES), *gpu_dev.glob("nvidia*")):
         target = Path("/dev", source.name)
         (target.mkdir if source.is_dir() else target.touch)()
         mount(source, target, flags=BIND)

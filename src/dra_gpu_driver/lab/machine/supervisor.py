@@ -35,8 +35,9 @@ def node_environment() -> dict[str, str]:
 
 class Supervisor:
     def __init__(self, command_lines: Mapping[str, list[str]]) -> None:
+        launchers = _LAUNCHERS if NODE_DRIVER_ROOT.exists() else {}
         self._command_lines = {
-            name: [*_LAUNCHERS.get(name, ()), name, *arguments] for name, arguments in command_lines.items()
+            name: [*launchers.get(name, ()), name, *arguments] for name, arguments in command_lines.items()
         }
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
