@@ -1,11 +1,15 @@
 """The ceiling must hold on any machine. The floors here are loose; benchmarks/ has the accuracy."""
 
 import struct
+import sys
 import time
 
 import pytest
 
 from support.containers import ledger_path
+from support.tenants import CLIENT
+
+OWN_PID_NAMESPACE = ("unshare", "--user", "--pid", "--kill-child")
 
 
 def held_to(percent, measured):
@@ -57,13 +61,15 @@ def test_the_processes_of_a_share_have_one_ceiling(node):
     assert held_to(30, sum(tenant.reply() for tenant in tenants))
 
 
-def test_time_that_a_neighbour_takes_is_not_charged(node):
-    """So small a share is missing from NVML's samples in most seconds."""
-    tenant, neighbour = node.tenant(node.grant(1024, compute=10)), node.outsider()
+@pytest.mark.parametrize("launcher", [(), OWN_PID_NAMESPACE], ids=["on the host", "in a container"])
+def test_time_that_a_neighbour_takes_is_not_charged(node, launcher):
+    """So small a share is missing from NVML's samples in many a second."""
+    env = node.container(node.grant(1024, compute=15))
+    tenant, neighbour = node.start(env, command=(*launcher, sys.executable, CLIENT)).using(), node.outsider()
     neighbour.send("busy_percent(synchronized, 16, 600)")
     tenant("busy_percent(synchronized, 8, 10)")
 
-    assert held_to(10, tenant("busy_percent(synchronized, 8, 15)"))
+    assert held_to(15, tenant("busy_percent(synchronized, 8, 12)"))
 
 
 @pytest.mark.parametrize("neighbours", [0, 1])

@@ -24,31 +24,53 @@ static uint64_t not_yet_paid(struct bill *bill, struct span busy) {
 }
 
 /*
- * Events also count the time during which the GPU served other processes. NVML knows this process's own time,
- * but late and coarsely. So events are charged in full, and what NVML later shows to have been too much is
- * taken off the next charges. An error of NVML's then costs no more than its own size.
+ * NVML looks about five times a second, and puts all work since down to the process that has the GPU just then.
+ * It answers with the mean of the samples that the caller may see, which in a container leaves out the neighbours'.
+ * So samples must be counted one by one. An answer that spans several can only be too high.
  */
-static void compare_with_nvml(struct bill *bill, const struct gpu *gpu, uint64_t length_ns) {
-    double percent, charged = (double)bill->window_ns;
-    /* NVML keeps its samples for a few seconds only, and rounds them. */
-    if (!charged || length_ns > 5 * WINDOW_NS || !nvml_own_busy_percent(gpu, length_ns, &percent)) {
+void follow_samples(struct bill *bill, const struct gpu *gpu) {
+    uint64_t length_ns = bill->sample_period_ns ? now_ns(CLOCK_MONOTONIC) - bill->asked_at_ns : 0;
+    if (length_ns <= bill->sample_period_ns * 5 / 8)
+        return;
+    double percent;
+    bill->asked_at_ns += length_ns;
+    bill->unanswered |= !nvml_own_busy_percent(gpu, length_ns, &percent);
+    bill->sampled_ns += (uint64_t)((double)larger(length_ns, bill->sample_period_ns) * percent / 100);
+}
+
+/*
+ * Events also count the time during which the GPU served other processes. NVML knows this process's own time,
+ * but late, and only on average. So events are charged in full, and what NVML later shows to have been too much
+ * is taken off the next charges. An error of NVML's then costs no more than its own size.
+ */
+static void compare_with_nvml(struct bill *bill, uint64_t length_ns) {
+    /* NVML keeps its samples for a few seconds only. */
+    if (!bill->window_ns || length_ns > 5 * WINDOW_NS || !bill->sample_period_ns || bill->unanswered) {
         bill->overcharged_ns = 0;
         return;
     }
-    double excess = charged - (double)length_ns * (percent + 0.5) / 100;
+    double charged = (double)bill->window_ns, excess = charged - (double)bill->sampled_ns;
     bill->overcharged_ns = later(earlier(bill->overcharged_ns + (int64_t)excess, WINDOW_NS), -(int64_t)WINDOW_NS);
     /* Slowly, or two shares would take turns at spending all that they are owed. */
     double wanted = (excess + (double)bill->overcharged_ns / 8) / charged;
     bill->discount += ((wanted < 0 ? 0 : wanted > MOST_DISCOUNT ? MOST_DISCOUNT : wanted) - bill->discount) / 2;
 }
 
+static void start_window(struct bill *bill, const struct gpu *gpu, uint64_t now) {
+    if (!bill->sample_period_ns)
+        bill->asked_at_ns = now;
+    bill->sample_period_ns = nvml_sample_period_ns(gpu);
+    bill->window_start_ns = now;
+    bill->window_ns = bill->sampled_ns = 0;
+    bill->unanswered = false;
+}
+
 uint64_t time_to_pay(struct bill *bill, const struct gpu *gpu, struct span busy) {
     uint64_t unpaid = not_yet_paid(bill, busy), now = now_ns(CLOCK_MONOTONIC);
     bill->window_ns += unpaid;
     if (now - bill->window_start_ns > WINDOW_NS) {
-        compare_with_nvml(bill, gpu, now - bill->window_start_ns);
-        bill->window_start_ns = now;
-        bill->window_ns = 0;
+        compare_with_nvml(bill, now - bill->window_start_ns);
+        start_window(bill, gpu, now);
     }
     uint64_t taken_off = smaller((uint64_t)((double)unpaid * bill->discount), (uint64_t)later(bill->overcharged_ns, 0));
     bill->overcharged_ns -= (int64_t)taken_off;

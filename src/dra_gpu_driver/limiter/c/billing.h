@@ -15,8 +15,13 @@ struct bill {
     uint64_t window_start_ns, window_ns;
     int64_t overcharged_ns; /* in earlier windows, and not yet made up for */
     double discount;
+    /* NVML's opinion of this window. It has none while the period is zero. */
+    uint64_t sample_period_ns, asked_at_ns, sampled_ns;
+    bool unanswered;
 };
 
+/* Call it often while work is under way. */
+void follow_samples(struct bill *bill, const struct gpu *gpu);
 uint64_t time_to_pay(struct bill *bill, const struct gpu *gpu, struct span busy);
 
 #pragma GCC visibility pop

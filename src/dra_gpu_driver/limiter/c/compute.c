@@ -14,6 +14,8 @@
 #define PATIENCE_NS SECOND
 /* A launch call that takes longer was loading or compiling code, or its thread was not running. */
 #define SLOW_CALL_NS (MILLISECOND / 10)
+/* Short enough to follow NVML's samples. */
+#define LONGEST_SLEEP_NS (40 * MILLISECOND)
 #define REMEMBERED 4096
 
 struct sample {
@@ -88,6 +90,7 @@ static void leave_queue(struct sample *sample) {
 }
 
 static void collect(struct meter *meter, bool past_unfinished) {
+    follow_samples(&meter->bill, meter->gpu);
     for (struct sample **link = &meter->running, *sample; (sample = *link);) {
         if (DRIVER(cuEventQuery)(sample->end) == NOT_READY) {
             if (!past_unfinished && !sample->overdue)
@@ -115,7 +118,7 @@ static void wait_for_turn(struct meter *meter) {
         }
         if (!pause)
             return;
-        nanosleep(&(struct timespec){.tv_nsec = (long)smaller(pause, 100 * MILLISECOND)}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = (long)smaller(pause, LONGEST_SLEEP_NS)}, NULL);
     }
 }
 

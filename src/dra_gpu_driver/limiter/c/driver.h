@@ -11,6 +11,7 @@ typedef uint64_t address; /* device memory, or a VMM allocation */
 
 enum { OK = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500, NOT_READY = 600, NOT_PERMITTED = 800 };
 enum { NVML_FOUND_NOTHING = 6, NVML_LACKS_FUNCTION = 13 };
+enum { NVML_BUSY_READINGS = 1 };
 enum { LOOK_UP_PER_THREAD = 2, CAPTURE_RELAXED = 2, NODE_ALLOCATES = 10 };
 enum { ON_DEVICE = 1, IN_PART_OF_DEVICE = 6, TYPE_MANAGED = 2, POOL_RESERVED = 5, POOL_USED = 7, GRAPHS_RESERVED = 2 };
 enum { ARRAY_LAYERED = 0x01, ARRAY_CUBEMAP = 0x04, ARRAY_SPARSE = 0x40, ARRAY_DEFERRED = 0x80 };
@@ -28,6 +29,7 @@ struct device_launch { handle function; unsigned dimensions[6], shared_bytes; ha
 struct nvml_memory { unsigned long long total, free, used; };
 struct nvml_memory_v2 { unsigned version; unsigned long long total, reserved, free, used; };
 struct nvml_process { unsigned pid; unsigned long long bytes; unsigned instances[2]; };
+struct nvml_reading { unsigned long long at_us, value; };
 struct nvml_sample { unsigned pid; unsigned long long at_us; unsigned busy_percent, others[3]; };
 
 #define LIBRARY_OPTIONS void *, void **, unsigned, void *, void **, unsigned
@@ -130,6 +132,8 @@ struct nvml_sample { unsigned pid; unsigned long long at_us; unsigned busy_perce
     X(nvmlDeviceGetUUID, , 0, handle, char *, unsigned)                                           \
     X(nvmlDeviceGetHandleByUUID, , 0, const char *, handle *)                                     \
     X(nvmlDeviceGetComputeRunningProcesses, _v3, 0, handle, unsigned *, struct nvml_process *)    \
+    X(nvmlDeviceGetSamples, , 0, handle, int, unsigned long long, int *, unsigned *,              \
+      struct nvml_reading *)                                                                      \
     X(nvmlDeviceGetProcessUtilization, , 0, handle, struct nvml_sample *, unsigned *, unsigned long long)
 /* clang-format on */
 

@@ -149,6 +149,7 @@ bool still_fits(struct gpu *gpu, uint64_t held_before, enum depth depth);
 /* nvml.c. A process is not listed before it has GPU memory, nor under drivers that give the host's PIDs. */
 enum listing { NO_ANSWER, NOT_LISTED, LISTED };
 enum listing nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes);
+uint64_t nvml_sample_period_ns(const struct gpu *gpu);
 bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent);
 
 /* graphs.c */

@@ -5,6 +5,7 @@
 #include "limiter.h"
 
 #define MOST_ROWS 4096
+#define MOST_READINGS 128
 #define SMALLEST_CONTEXT_BYTES (64 * MIB)
 
 /* The program may shut NVML down as often as it started it, or more often. */
@@ -37,28 +38,39 @@ static bool has_company(const struct gpu *gpu, handle device) {
            memory.used > own_bytes + SMALLEST_CONTEXT_BYTES;
 }
 
-/*
- * False also for a process that is alone on its GPU: its events need no second opinion.
- *
- * NVML looks five times a second, and puts all work since down to the process that has the GPU just then. So only
- * the mean of many answers is right, those of zero included.
- */
-bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent) {
-    static atomic_bool ever_sampled; /* never, under drivers that give the host's PIDs */
+static unsigned long long wall_us_before(uint64_t ns) { return (now_ns(CLOCK_REALTIME) - ns) / 1000; }
+
+/* Zero if NVML takes no samples, and for a process that is alone on its GPU: its events need no second opinion. */
+uint64_t nvml_sample_period_ns(const struct gpu *gpu) {
     handle device;
-    if (!find_device(gpu, &device) || !has_company(gpu, device))
-        return false;
+    struct nvml_reading readings[MOST_READINGS];
+    unsigned count = MOST_READINGS;
+    int type;
+    if (!find_device(gpu, &device) || !has_company(gpu, device) ||
+        DRIVER(nvmlDeviceGetSamples)(device, NVML_BUSY_READINGS, wall_us_before(3 * SECOND), &type, &count, readings) !=
+            OK ||
+        count < 2)
+        return 0;
+    return minus(readings[count - 1].at_us, readings[0].at_us) * 1000 / (count - 1);
+}
+
+/* Zero if no sample in that time fell on this process. False if none ever has, as where NVML has the host's PIDs. */
+bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent) {
+    static atomic_bool ever_sampled;
+    handle device;
+    unsigned long long since_us = wall_us_before(last_ns);
     unsigned count = MOST_ROWS, self = (unsigned)getpid(), own_rows = 0, sum = 0;
-    unsigned long long since_us = (now_ns(CLOCK_REALTIME) - last_ns) / 1000;
     struct nvml_sample *rows = malloc(count * sizeof *rows);
-    status result = rows ? DRIVER(nvmlDeviceGetProcessUtilization)(device, rows, &count, since_us) : OUT_OF_MEMORY;
+    status result = rows && find_device(gpu, &device)
+                        ? DRIVER(nvmlDeviceGetProcessUtilization)(device, rows, &count, since_us)
+                        : NO_DEVICE;
     for (unsigned i = 0; result == OK && i < count; i++)
         if (rows[i].pid == self && rows[i].busy_percent <= 100) {
             sum += rows[i].busy_percent;
             own_rows++;
         }
     free(rows);
-    *percent = own_rows ? (double)sum / own_rows : 0;
+    *percent = own_rows ? (double)sum / own_rows + 0.5 : 0; /* it rounds down */
     ever_sampled |= sum > 0;
     return ever_sampled && (result == OK || result == NVML_FOUND_NOTHING);
 }

@@ -240,38 +240,74 @@ static uint64_t busy_ns_in(struct gpu *gpu, int slot, uint64_t number) {
  * The driver looks once in each period, and puts all of its work down to the process that has the GPU just then.
  * Here, steps of the golden ratio stand in for chance, so that the errors even out soon.
  */
-static void credit_period(struct gpu *gpu, uint64_t number, uint64_t *credited_ns) {
-    uint64_t total_ns = 0, passed_ns = 0;
+static int sampled_slot(struct gpu *gpu, uint64_t number, uint64_t *total_ns) {
+    uint64_t passed_ns = *total_ns = 0;
     for (int slot = 0; slot < MAX_TENANTS; slot++)
-        total_ns += busy_ns_in(gpu, slot, number);
-    uint64_t moment_ns = (number * 0x9e3779b97f4a7c15ull >> 32) * total_ns >> 32;
+        *total_ns += busy_ns_in(gpu, slot, number);
+    uint64_t moment_ns = (number * 0x9e3779b97f4a7c15ull >> 32) * *total_ns >> 32;
     for (int slot = 0; slot < MAX_TENANTS; slot++)
-        if ((passed_ns += busy_ns_in(gpu, slot, number)) > moment_ns) {
-            credited_ns[slot] += total_ns;
-            return;
-        }
+        if ((passed_ns += busy_ns_in(gpu, slot, number)) > moment_ns)
+            return slot;
+    return -1;
 }
 
-/* One sample for each process that was seen since then: its mean over the periods that have ended. */
+/* The periods that have ended since a time on the wall clock: from `first`, and before `current`. */
+struct periods {
+    uint64_t first, current, wall_ahead_ns;
+};
+
+static struct periods periods_since(unsigned long long since_us) {
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    uint64_t now = clock_ns(), wall_ns = (uint64_t)wall.tv_sec * 1000000000 + (uint64_t)wall.tv_nsec;
+    uint64_t age_ns = wall_ns > since_us * 1000 ? wall_ns - since_us * 1000 : 0, kept_ns = (PERIODS - 1) * PERIOD_NS;
+    return (struct periods){(now - (age_ns < kept_ns ? age_ns : kept_ns)) / PERIOD_NS, now / PERIOD_NS, wall_ns - now};
+}
+
+static unsigned long long end_us(struct periods periods, uint64_t number) {
+    return ((number + 1) * PERIOD_NS + periods.wall_ahead_ns) / 1000;
+}
+
+/* A mean for each process that was seen. As on R580, it leaves out the periods of processes that the caller cannot see.
+ */
 nvml_status nvmlDeviceGetProcessUtilization(struct gpu *gpu, struct nvml_sample *rows, unsigned *count,
                                             unsigned long long since_us) {
     REQUIRE_GPU(gpu, count && (rows || !*count));
     SUPPORTED(!gpu->board->condition.mig_enabled);
-    struct timespec wall;
-    clock_gettime(CLOCK_REALTIME, &wall);
-    uint64_t wall_us = (uint64_t)wall.tv_sec * 1000000 + (uint64_t)wall.tv_nsec / 1000,
-             current = clock_ns() / PERIOD_NS;
-    uint64_t periods = wall_us > since_us ? (wall_us - since_us) / (PERIOD_NS / 1000) : 0;
-    periods = periods < PERIODS ? periods : PERIODS - 1;
-    uint64_t busy_ns[MAX_TENANTS] = {0};
-    for (uint64_t number = current - periods; number < current; number++)
-        credit_period(gpu, number, busy_ns);
+    struct periods periods = periods_since(since_us);
+    uint64_t busy_ns[MAX_TENANTS] = {0}, visible_ns = 0, total_ns;
+    for (uint64_t number = periods.first; number < periods.current; number++) {
+        int slot = sampled_slot(gpu, number, &total_ns);
+        if (slot >= 0)
+            busy_ns[slot] += total_ns;
+        visible_ns += slot < 0 || reported_pid(gpu, slot) ? PERIOD_NS : 0;
+    }
     unsigned needed = 0, pid;
     for (int slot = 0; slot < MAX_TENANTS; slot++)
         if (busy_ns[slot] && (pid = reported_pid(gpu, slot)) && needed++ < *count)
-            rows[needed - 1] =
-                (struct nvml_sample){pid, wall_us, (unsigned)(busy_ns[slot] * 100 / periods / PERIOD_NS), 0, 0, 0};
+            rows[needed - 1] = (struct nvml_sample){
+                pid, end_us(periods, periods.current - 1), (unsigned)(busy_ns[slot] * 100 / visible_ns), 0, 0, 0};
     return needed ? finish_list(count, needed) : NVML_NOT_FOUND;
+}
+
+struct nvml_reading {
+    unsigned long long at_us, value;
+};
+
+nvml_status nvmlDeviceGetSamples(struct gpu *gpu, int kind, unsigned long long since_us, int *type, unsigned *count,
+                                 struct nvml_reading *readings) {
+    enum { GPU_UTILIZATION = 1, UNSIGNED_INT = 1 };
+    REQUIRE_GPU(gpu, type && count);
+    SUPPORTED(kind == GPU_UTILIZATION && !gpu->board->condition.mig_enabled);
+    struct periods periods = periods_since(since_us);
+    uint64_t available = periods.current - periods.first, total_ns;
+    *type = UNSIGNED_INT;
+    *count = readings && *count < available ? *count : (unsigned)available;
+    for (unsigned i = 0; readings && i < *count; i++) {
+        sampled_slot(gpu, periods.first + i, &total_ns);
+        readings[i] = (struct nvml_reading){end_us(periods, periods.first + i), total_ns * 100 / PERIOD_NS};
+    }
+    return *count ? NVML_SUCCESS : NVML_NOT_FOUND;
 }
 
 /* A cgroup's limit is kept and can be read back. Only the real kernel module enforces it. */
