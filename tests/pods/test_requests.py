@@ -104,7 +104,7 @@ def test_all_is_refused_when_a_gpu_is_in_use(space, lab, uuids, admin, fix):
     space.create(*workload("all", request(all=True, admin=admin)))
 
     refusal = space.refusal("all")
-    assert f"got 3 of 4: there was no room on {uuids[1].lower()}." in refusal
+    assert f"got 3 of 4: there was a fault or no room on {uuids[1].lower()}." in refusal
     assert fix in refusal
     assert space.get("pod/all")["status"]["phase"] == "Pending"
     assert claim_files(lab) == files
@@ -129,7 +129,7 @@ def test_a_narrowed_all_is_still_refused_when_a_matching_gpu_is_in_use(space, uu
 
     space.create(*workload("all", fallback))
 
-    assert f"got 1 of 2: there was no room on {uuids[0].lower()}." in space.refusal("all")
+    assert f"got 1 of 2: there was a fault or no room on {uuids[0].lower()}." in space.refusal("all")
 
 
 def test_all_beside_another_request_cannot_give_a_gpu_out_twice(space, uuids):
@@ -259,5 +259,5 @@ def test_placeholders_that_get_allocated_are_refused_and_block_nobody(space, uui
     careless["exactly"]["tolerations"] = [{"operator": "Exists"}]
     space.create(device_class(space.name, f'device.driver == "{DRIVER}"'), *workload("careless", careless))
 
-    assert f"device.attributes['{DRIVER}'].type == 'gpu'" in space.refusal("careless")
+    assert f"device.attributes['{DRIVER}'].type != 'placeholder'" in space.refusal("careless")
     assert space.run(*workload("careful", request())).gpus == [uuids[0]]

@@ -1,5 +1,6 @@
 """What the webhook makes of the cluster's lists, also when they are long or cannot be read."""
 
+from functools import partial
 from unittest.mock import Mock
 
 from dra_gpu_driver.admission.facts import GpuSize
@@ -9,7 +10,7 @@ from dra_gpu_driver.admission.view import CONVERTED_LABEL, ClusterView
 from dra_gpu_driver.cpu.pools import PoolPart
 from dra_gpu_driver.cpu.topology import Core
 from dra_gpu_driver.kube import mirror
-from dra_gpu_driver.kube.api import ApiError
+from dra_gpu_driver.kube.api import Api, ApiError
 from dra_gpu_driver.kube.follow import Listed
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
@@ -73,16 +74,17 @@ def test_a_sweep_reads_pods_by_the_page_and_goes_on_past_a_namespace_that_fails(
     def get(path, query):
         if path.endswith("templates"):
             names = [("bad", "converted-a"), ("good", "converted-used"), ("good", "converted-unused")]
-            return {"items": [template(*each) for each in names]}
+            return {"metadata": {}, "items": [template(*each) for each in names]}
         if "/bad/" in path:
             raise ApiError("too slow")
-        assert "limit" in query or "labelSelector" in query
+        assert "limit" in query
         if "continue" not in query:
             return {"metadata": {"continue": "more"}, "items": []}
         spec = {"resourceClaims": [{"resourceClaimTemplateName": "converted-used"}]}
         return {"metadata": {}, "items": [{"metadata": {"namespace": "good"}, "spec": spec}]}
 
     api = Mock(get=get)
+    api.pages = partial(Api.pages, api)
 
     Templates(api, ClusterView(api, "default"), keep_seconds=60).sweep()
 

@@ -82,14 +82,8 @@ class Templates:
 
     def _needed_now(self, namespace: str) -> set[tuple[str, str]]:
         """The watch may lag, and misses a pod whose label was removed."""
-        needed: set[tuple[str, str]] = set()
-        query = {"limit": str(_PODS_PER_PAGE)}
-        while True:
-            page = self._api.get(self._view.converted_pods.path(namespace), query)
-            needed.update(*map(templates_needed, page["items"]))
-            if not (token := page["metadata"].get("continue")):
-                return needed
-            query = query | {"continue": token}
+        pages = self._api.pages(self._view.converted_pods.path(namespace), {}, _PODS_PER_PAGE)
+        return {key for page in pages for pod in page["items"] for key in templates_needed(pod)}
 
     def _is_recent(self, template: Json | None) -> bool:
         return template is not None and _age_seconds(template) < self._keep_seconds / 3

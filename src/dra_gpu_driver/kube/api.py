@@ -74,9 +74,9 @@ class Api:
         """Always the live object: nothing is cached here, and no stale read is asked for."""
         return self._call("GET", path, query)
 
-    def pages(self, path: str, query: Mapping[str, str]) -> Iterator[Json]:
+    def pages(self, path: str, query: Mapping[str, str], size: int = _PAGE_SIZE) -> Iterator[Json]:
         """One consistent list, in parts that are small enough to hold in memory."""
-        query = {**query, "limit": str(_PAGE_SIZE)}
+        query = {**query, "limit": str(size)}
         while True:
             page = self.get(path, query)
             token = page["metadata"].get("continue")

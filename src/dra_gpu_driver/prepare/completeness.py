@@ -52,5 +52,5 @@ def _refusal(results: Sequence[Result], missing: Sequence[str]) -> ClaimError:
     return ClaimError(
         Reason.PARTIAL_ALL,
         f"request {results[0].request} asks for All GPUs but got {len(results)} of "
-        f"{len(results) + len(missing)}: there was no room on {names}, or a fault. {fix}",
+        f"{len(results) + len(missing)}: there was a fault or no room on {names}. {fix}",
     )
