@@ -162,13 +162,15 @@ channel.unary_unary("/runtime.v1.RuntimeService/UpdateContainerResources")(reque
 def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_lab):
     space.create(*workload("owner", cores(2)))
     before = handed(space, "owner")
+    crowd = [f"crowd-{number}" for number in range(5)]
     plugin_pid = on_node(cpu_lab, "grep -lzx plugin /proc/[0-9]*/cmdline; true").split("/")[2]
 
     on_node(cpu_lab, f"kill -STOP {plugin_pid}")
     try:
-        # So many that the updates do not fit one piece of the multiplexer.
-        space.create(pod("crowd", *(container(f"c{number}") for number in range(50))))
-        assert handed(space, "crowd", "c49") == [Handed("", None)]
+        # So many that the updates do not fit one piece of the multiplexer. In several pods, since
+        # containerd's shim can stall for minutes when 50 containers of one pod end at once.
+        space.create(*(pod(name, *(container(f"c{number}") for number in range(10))) for name in crowd))
+        assert [handed(space, name, "c9") for name in crowd] == [[Handed("", None)]] * 5
         space.kubectl("exec", "owner", "--", "kill", "1")
         wait_for(
             "its restart", lambda: space.get("pod/owner")["status"]["containerStatuses"][0]["restartCount"]
@@ -178,8 +180,8 @@ def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_l
         on_node(cpu_lab, f"kill -KILL {plugin_pid}")
 
     wait_for("the owner's cores", lambda: handed(space, "owner")[1:] == before)
-    for name in ("c0", "c49"):
-        wait_for("the crowd", lambda name=name: handed(space, "crowd", name)[1:] == [OUTSIDE_THE_POOLS])
+    for name in crowd:
+        wait_for("the crowd", lambda name=name: handed(space, name, "c9")[1:] == [OUTSIDE_THE_POOLS])
 
 
 def test_pinning_goes_on_after_the_runtime_restarts(space, cpu_lab):
