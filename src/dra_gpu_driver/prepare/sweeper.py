@@ -43,8 +43,8 @@ class Sweeper(Generic[G]):
         self._wake.set()
 
     def keep_sweeping(self) -> NoReturn:
+        self._doubted |= self._store.uids_with_files()
         while True:
-            self._doubted |= self._store.uids_with_files()
             next_sweep = time.monotonic() + _SWEEP_SECONDS
             while (remaining := next_sweep - time.monotonic()) > 0:
                 self._wake.clear()
@@ -53,6 +53,11 @@ class Sweeper(Generic[G]):
                     time.sleep(_RETRY_SECONDS if self._doubted else 1)
                 else:
                     self._wake.wait(remaining)
+            self.doubt(self.unused())
+
+    def unused(self) -> set[str]:
+        """What a container still has mounted cannot be swept, so the API server is spared the question."""
+        return self._store.uids_with_files() - {parts[0] for parts in self._store.grants_in_use() if parts}
 
     def _check_doubted(self) -> None:
         for uid in self._doubted.copy():
