@@ -124,6 +124,19 @@ def test_compute_side_by_side(gpu):
 
 
 @needs("torch")
+def test_a_light_neighbour_does_not_lift_the_ceiling(gpu):
+    alone = {size: gpu.run(None, "multiply", False, 1, size) for size in (4096, 1024)}
+    gpu.start(None, "run_briefly_and_often").result()
+
+    received = [
+        100 * gpu.run(gpu.share(2048, 25), "multiply", False, 6, size) / alone[size] for size in alone
+    ]
+
+    print(received)
+    assert received == pytest.approx([25, 25], abs=5)
+
+
+@needs("torch")
 def test_a_training_loop_is_under_1_percent_slower(gpu):
     rounds = [(gpu.run(None, "train"), gpu.run(gpu.share(8192), "train")) for _ in range(2)]
 

@@ -151,6 +151,20 @@ def multiply(as_graph, seconds, size=4096, seconds_to_settle=None):
     return steps_per_second(step, seconds)
 
 
+def run_briefly_and_often():
+    import threading
+
+    import torch
+
+    def keep_running():
+        while True:
+            counter.add_(1).item()
+            time.sleep(0.005)
+
+    counter = torch.zeros(1, device="cuda")
+    threading.Thread(target=keep_running, daemon=True).start()
+
+
 def train():
     import torch
 

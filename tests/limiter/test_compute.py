@@ -72,6 +72,15 @@ def test_time_that_a_neighbour_takes_is_not_charged(node, launcher):
     assert held_to(15, tenant("busy_percent(synchronized, 8, 12)"))
 
 
+def test_a_light_neighbour_does_not_lift_the_ceiling(node):
+    """NVML puts the share's work down to whoever ran last, which is mostly the neighbour."""
+    tenant, neighbour = node.tenant(node.grant(1024, compute=25)), node.outsider()
+    neighbour.send("[(run(), time.sleep(0.002)) for run in [synchronized(0.02)] * 100_000]")
+    tenant("busy_percent(synchronized, 4, 5)")
+
+    assert held_to(25, tenant("busy_percent(synchronized, 4, 6)"))
+
+
 @pytest.mark.parametrize("neighbours", [0, 1])
 def test_idle_time_is_not_saved_up(node, neighbours):
     for _ in range(neighbours):

@@ -221,6 +221,7 @@ def test_its_declarations_agree_with_nvidias_headers(node):
         "offsetof(struct launch_config, stream)": "offsetof(CUlaunchConfig, hStream)",
         "NVML_FOUND_NOTHING": "NVML_ERROR_NOT_FOUND",
         "NVML_BUSY_READINGS": "NVML_GPU_UTILIZATION_SAMPLES",
+        "offsetof(struct nvml_reading, percent)": "offsetof(nvmlSample_t, sampleValue.uiVal)",
         "sizeof(struct nvml_reading)": "sizeof(nvmlSample_t)",
         "NVML_LACKS_FUNCTION": "NVML_ERROR_FUNCTION_NOT_FOUND",
         "offsetof(struct nvml_memory, free)": "offsetof(nvmlMemory_t, free)",

@@ -2,9 +2,14 @@
 
 #define WINDOW_NS SECOND
 #define MOST_DISCOUNT 0.95
+/* From here on, the GPU is too seldom idle for that to skew its samples. */
+#define FULL 0.95
 
 static int64_t earlier(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t later(int64_t a, int64_t b) { return a > b ? a : b; }
+static double within(double value, double least, double most) {
+    return value < least ? least : value > most ? most : value;
+}
 
 /* Kernels that overlap, in different streams, are charged once for the time that they share. */
 static uint64_t not_yet_paid(struct bill *bill, struct span busy) {
@@ -53,26 +58,37 @@ static void compare_with_nvml(struct bill *bill, uint64_t length_ns) {
     bill->overcharged_ns = later(earlier(bill->overcharged_ns + (int64_t)excess, WINDOW_NS), -(int64_t)WINDOW_NS);
     /* Slowly, or two shares would take turns at spending all that they are owed. */
     double wanted = (excess + (double)bill->overcharged_ns / 8) / charged;
-    bill->discount += ((wanted < 0 ? 0 : wanted > MOST_DISCOUNT ? MOST_DISCOUNT : wanted) - bill->discount) / 2;
+    bill->discount += (within(wanted, 0, MOST_DISCOUNT) - bill->discount) / 2;
 }
 
-static void start_window(struct bill *bill, const struct gpu *gpu, uint64_t now) {
+/*
+ * A sample of an idle GPU goes to the process that ran last, so a neighbour that often runs briefly takes nearly
+ * all of them. But it can hardly have had more of this process's time than it had of the rest.
+ */
+static double neighbours_part(double gpu_busy, double own_busy) {
+    return gpu_busy >= FULL ? 1 : gpu_busy > own_busy ? (gpu_busy - own_busy) / (1 - own_busy) : 0;
+}
+
+static void start_window(struct bill *bill, const struct gpu *gpu, uint64_t length_ns) {
+    struct load load = nvml_load(gpu, length_ns);
+    bill->most_discount = neighbours_part(load.busy, (double)bill->window_ns / (double)length_ns);
+    bill->window_start_ns += length_ns;
     if (!bill->sample_period_ns)
-        bill->asked_at_ns = now;
-    bill->sample_period_ns = nvml_sample_period_ns(gpu);
-    bill->window_start_ns = now;
+        bill->asked_at_ns = bill->window_start_ns;
+    bill->sample_period_ns = load.sample_period_ns;
     bill->window_ns = bill->sampled_ns = 0;
     bill->unanswered = false;
 }
 
 uint64_t time_to_pay(struct bill *bill, const struct gpu *gpu, struct span busy) {
-    uint64_t unpaid = not_yet_paid(bill, busy), now = now_ns(CLOCK_MONOTONIC);
+    uint64_t unpaid = not_yet_paid(bill, busy), length_ns = now_ns(CLOCK_MONOTONIC) - bill->window_start_ns;
     bill->window_ns += unpaid;
-    if (now - bill->window_start_ns > WINDOW_NS) {
-        compare_with_nvml(bill, now - bill->window_start_ns);
-        start_window(bill, gpu, now);
+    if (length_ns > WINDOW_NS) {
+        compare_with_nvml(bill, length_ns);
+        start_window(bill, gpu, length_ns);
     }
-    uint64_t taken_off = smaller((uint64_t)((double)unpaid * bill->discount), (uint64_t)later(bill->overcharged_ns, 0));
+    double discount = within(bill->discount, 0, bill->most_discount);
+    uint64_t taken_off = smaller((uint64_t)((double)unpaid * discount), (uint64_t)later(bill->overcharged_ns, 0));
     bill->overcharged_ns -= (int64_t)taken_off;
     return unpaid - taken_off;
 }

@@ -14,7 +14,7 @@ struct bill {
     } recent[RECENT_SPANS];
     uint64_t window_start_ns, window_ns;
     int64_t overcharged_ns; /* in earlier windows, and not yet made up for */
-    double discount;
+    double discount, most_discount;
     /* NVML's opinion of this window. It has none while the period is zero. */
     uint64_t sample_period_ns, asked_at_ns, sampled_ns;
     bool unanswered;

@@ -140,6 +140,7 @@ static struct meter *meter_for(handle context) {
         meters = meter;
     }
     if (meter) {
+        LOCK(&meter->mutex);
         gpu_of_context(meter->context = context, &meter->gpu);
         meter->gpu = meter->gpu && meter->gpu->percent < 100 ? meter->gpu : NULL;
     }
@@ -220,13 +221,18 @@ status end_launch(struct sample *sample, status result) {
     return result;
 }
 
+/* Meters are only ever added, at the front, so their list can be walked without holding up launches. */
+static struct meter *first_meter(void) {
+    LOCK(&meters_mutex);
+    return meters;
+}
+
 /* Pays for what has finished. A thread that waits for its turn is doing that already. */
 void settle_launches(void) {
     if (!any_throttled)
         return;
     RELAX_CAPTURE();
-    LOCK(&meters_mutex);
-    for (struct meter *meter = meters; meter; meter = meter->next)
+    for (struct meter *meter = first_meter(); meter; meter = meter->next)
         if (!meter->launching) {
             pthread_mutex_lock(&meter->mutex);
             collect(meter, false);

@@ -29,7 +29,7 @@ struct device_launch { handle function; unsigned dimensions[6], shared_bytes; ha
 struct nvml_memory { unsigned long long total, free, used; };
 struct nvml_memory_v2 { unsigned version; unsigned long long total, reserved, free, used; };
 struct nvml_process { unsigned pid; unsigned long long bytes; unsigned instances[2]; };
-struct nvml_reading { unsigned long long at_us, value; };
+struct nvml_reading { unsigned long long at_us; unsigned percent; };
 struct nvml_sample { unsigned pid; unsigned long long at_us; unsigned busy_percent, others[3]; };
 
 #define LIBRARY_OPTIONS void *, void **, unsigned, void *, void **, unsigned

@@ -149,7 +149,11 @@ bool still_fits(struct gpu *gpu, uint64_t held_before, enum depth depth);
 /* nvml.c. A process is not listed before it has GPU memory, nor under drivers that give the host's PIDs. */
 enum listing { NO_ANSWER, NOT_LISTED, LISTED };
 enum listing nvml_own_bytes(const struct gpu *gpu, uint64_t *bytes);
-uint64_t nvml_sample_period_ns(const struct gpu *gpu);
+struct load {
+    uint64_t sample_period_ns;
+    double busy; /* the part of the time in which any process ran */
+};
+struct load nvml_load(const struct gpu *gpu, uint64_t last_ns);
 bool nvml_own_busy_percent(const struct gpu *gpu, uint64_t last_ns, double *percent);
 
 /* graphs.c */

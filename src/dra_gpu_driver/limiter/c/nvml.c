@@ -40,18 +40,22 @@ static bool has_company(const struct gpu *gpu, handle device) {
 
 static unsigned long long wall_us_before(uint64_t ns) { return (now_ns(CLOCK_REALTIME) - ns) / 1000; }
 
-/* Zero if NVML takes no samples, and for a process that is alone on its GPU: its events need no second opinion. */
-uint64_t nvml_sample_period_ns(const struct gpu *gpu) {
+/* Zeros if NVML takes no samples, and for a process that is alone on its GPU: its events need no second opinion. */
+struct load nvml_load(const struct gpu *gpu, uint64_t last_ns) {
     handle device;
     struct nvml_reading readings[MOST_READINGS];
-    unsigned count = MOST_READINGS;
+    unsigned long long since_us = wall_us_before(last_ns);
+    unsigned count = MOST_READINGS, recent = 0, sum = 0;
     int type;
     if (!find_device(gpu, &device) || !has_company(gpu, device) ||
         DRIVER(nvmlDeviceGetSamples)(device, NVML_BUSY_READINGS, wall_us_before(3 * SECOND), &type, &count, readings) !=
             OK ||
         count < 2)
-        return 0;
-    return minus(readings[count - 1].at_us, readings[0].at_us) * 1000 / (count - 1);
+        return (struct load){0, 0};
+    for (; recent < count && readings[count - 1 - recent].at_us > since_us; recent++)
+        sum += readings[count - 1 - recent].percent;
+    uint64_t span_us = minus(readings[count - 1].at_us, readings[0].at_us);
+    return (struct load){span_us * 1000 / (count - 1), recent ? sum / 100.0 / recent : 0};
 }
 
 /* Zero if no sample in that time fell on this process. False if none ever has, as where NVML has the host's PIDs. */

@@ -201,6 +201,7 @@ uint64_t gpu_run(struct gpu *gpu, uint64_t not_before_ns, uint64_t duration_ns) 
         uint64_t number = at / PERIOD_NS, until = (number + 1) * PERIOD_NS < end ? (number + 1) * PERIOD_NS : end;
         _Atomic uint64_t *period = &gpu->self->periods[number % PERIODS];
         *period = (*period >> 32 == number ? *period : number << 32) + until - at;
+        gpu->board->last_to_run[number % PERIODS] = (int)(gpu->self - gpu->board->tenants);
         at = until;
     }
     return start + duration_ns;

@@ -46,6 +46,7 @@ struct tenant {
 struct board {
     struct condition condition;
     _Atomic uint64_t busy_until_ns;
+    _Atomic int last_to_run[PERIODS]; /* a tenant's slot */
     struct tenant tenants[MAX_TENANTS];
     struct {
         char path[256];

@@ -237,18 +237,18 @@ static uint64_t busy_ns_in(struct gpu *gpu, int slot, uint64_t number) {
 }
 
 /*
- * The driver looks once in each period, and puts all of its work down to the process that has the GPU just then.
- * Here, steps of the golden ratio stand in for chance, so that the errors even out soon.
+ * The driver looks once in each period, and puts all of its work down to the process that has the GPU just then,
+ * or had it last. Here, steps of the golden ratio stand in for chance, so that the errors even out soon.
  */
 static int sampled_slot(struct gpu *gpu, uint64_t number, uint64_t *total_ns) {
     uint64_t passed_ns = *total_ns = 0;
     for (int slot = 0; slot < MAX_TENANTS; slot++)
         *total_ns += busy_ns_in(gpu, slot, number);
-    uint64_t moment_ns = (number * 0x9e3779b97f4a7c15ull >> 32) * *total_ns >> 32;
+    uint64_t moment_ns = (number * 0x9e3779b97f4a7c15ull >> 32) * PERIOD_NS >> 32;
     for (int slot = 0; slot < MAX_TENANTS; slot++)
         if ((passed_ns += busy_ns_in(gpu, slot, number)) > moment_ns)
             return slot;
-    return -1;
+    return *total_ns ? gpu->board->last_to_run[number % PERIODS] : -1;
 }
 
 /* The periods that have ended since a time on the wall clock: from `first`, and before `current`. */
