@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from dra_gpu_driver._built.nri import ttrpc_pb2
@@ -54,26 +55,29 @@ def time_choice(processor):
 
 class Relay:
     def __init__(self, path):
-        self.creations, self._asked_at = [], {}
+        self.creations = []
         self._listener = socket.create_server(path, family=socket.AF_UNIX)
-        threading.Thread(target=self._connect, daemon=True).start()
+        threading.Thread(target=self._keep_connecting, daemon=True).start()
 
-    def _connect(self):
-        plugin, runtime = self._listener.accept()[0], socket.socket(socket.AF_UNIX)
-        runtime.connect("/var/run/nri/nri.sock")
-        threading.Thread(target=self._copy, args=(plugin, runtime, False), daemon=True).start()
-        self._copy(runtime, plugin, True)
+    def _keep_connecting(self):
+        while True:
+            plugin, runtime, asked_at = self._listener.accept()[0], socket.socket(socket.AF_UNIX), {}
+            runtime.connect("/var/run/nri/nri.sock")
+            for ends in ((plugin, runtime, False), (runtime, plugin, True)):
+                threading.Thread(target=self._copy, args=(*ends, asked_at), daemon=True).start()
 
-    def _copy(self, source, sink, is_asking):
+    def _copy(self, source, sink, is_asking, asked_at):
         decoder = Decoder()
-        while data := source.recv(1 << 16):
-            now = time.perf_counter()
-            for message in (each for each in decoder.feed(data) if each.connection == Connection.PLUGIN):
-                if is_asking and ttrpc_pb2.Request.FromString(message.body).method == "CreateContainer":
-                    self._asked_at[message.stream] = now
-                elif message.stream in self._asked_at:
-                    self.creations.append(now - self._asked_at.pop(message.stream))
-            sink.sendall(data)
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                now = time.perf_counter()
+                for message in (each for each in decoder.feed(data) if each.connection == Connection.PLUGIN):
+                    if is_asking and ttrpc_pb2.Request.FromString(message.body).method == "CreateContainer":
+                        asked_at[message.stream] = now
+                    elif message.stream in asked_at:
+                        self.creations.append(now - asked_at.pop(message.stream))
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
 
 
 def run_pod(api, relay, name, containers, mode=None, amount=None):

@@ -52,6 +52,10 @@ def handed(space, pod_name, container_name="main"):
     return handed_to_runc(space.cluster, space.name, pod_name, container_name)
 
 
+def plugin_pid(cluster):
+    return on_node(cluster, "grep -lzx plugin /proc/[0-9]*/cmdline; true").split("/")[2]
+
+
 def apply(space, example):
     space.kubectl("apply", f"--filename={REPOSITORY}/deviceclasses/examples/cpu/{example}.yaml")
 
@@ -111,6 +115,46 @@ def test_containers_with_one_request_divide_its_time(space):
     wait_for("all of it", lambda: [each.millicpus for each in handed(space, "first")] == [1500, 750, 1500])
 
 
+def test_containers_that_start_together_divide_its_time(space):
+    names = [f"p{number}" for number in range(4)]
+
+    space.create(claim("c", time_share("1200m")), *(pod(name, container("main", "c")) for name in names))
+
+    wait_for("equal parts", lambda: [handed(space, name)[-1].millicpus for name in names] == [300] * 4, 30)
+
+
+def test_containers_that_end_at_once_leave_no_gap(space, cpu_lab):
+    containers = [container(f"c{number}", command=["true"]) for number in range(8)]
+    names = [f"p{number}" for number in range(6)]
+
+    space.create(*(pod(name, *containers, restartPolicy="Never") for name in names))
+
+    space.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=120s", "pod", "--all")
+    created = {
+        handed_to_runc(cpu_lab, space.name, name, each["name"])[0] for name in names for each in containers
+    }
+    assert created == {OUTSIDE_THE_POOLS}
+
+
+def test_containers_that_are_starting_when_the_plugin_returns_are_pinned(space, cpu_lab):
+    containers = [container(f"c{number}") for number in range(6)]
+    names = [f"p{number}" for number in range(5)]
+    log, pid = cpu_lab.directory.logs / "cpus.jsonl", plugin_pid(cpu_lab)
+    earlier = log.read_text().count("\n")
+
+    on_node(cpu_lab, f"kill -STOP {pid}")
+    try:
+        space.create(*(pod(name, *containers) for name in names))
+        wait_for("some of them", lambda: log.read_text().count("\n") > earlier + 12)
+    finally:
+        on_node(cpu_lab, f"kill -CONT {pid}")
+
+    def pins():
+        return {handed(space, name, each["name"])[-1] for name in names for each in containers}
+
+    wait_for("all to be pinned", lambda: pins() == {OUTSIDE_THE_POOLS}, 60)
+
+
 def test_cores_follow_the_gpu_to_its_numa_node(space):
     anywhere = request("cores", device_class="exclusive.cpu.dra.internal", cpu=2)
     second_half = request(where='device.attributes["resource.kubernetes.io"].numaNode == 1')
@@ -163,9 +207,9 @@ def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_l
     space.create(*workload("owner", cores(2)))
     before = handed(space, "owner")
     crowd = [f"crowd-{number}" for number in range(5)]
-    plugin_pid = on_node(cpu_lab, "grep -lzx plugin /proc/[0-9]*/cmdline; true").split("/")[2]
+    pid = plugin_pid(cpu_lab)
 
-    on_node(cpu_lab, f"kill -STOP {plugin_pid}")
+    on_node(cpu_lab, f"kill -STOP {pid}")
     try:
         # So many that the updates do not fit one piece of the multiplexer. In several pods, since
         # containerd's shim can stall for minutes when 50 containers of one pod end at once.
@@ -177,7 +221,7 @@ def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_l
         )
         assert handed(space, "owner") == [Handed("", None)]
     finally:
-        on_node(cpu_lab, f"kill -KILL {plugin_pid}")
+        on_node(cpu_lab, f"kill -KILL {pid}")
 
     wait_for("the owner's cores", lambda: handed(space, "owner")[1:] == before)
     for name in crowd:

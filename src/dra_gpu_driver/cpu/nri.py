@@ -1,72 +1,65 @@
-"""The NRI plugin: answers the runtime's events with cpusets and quotas. It lasts for one connection."""
+"""The NRI plugin: answers the runtime's events with cpusets and quotas. It lasts for one session."""
 
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
 from dra_gpu_driver._built.nri import api_pb2 as wire
-from dra_gpu_driver.cpu.nri_link import Methods
 from dra_gpu_driver.cpu.pinning import Machine, Pin, Pinning, refuse_unenforceable
 from dra_gpu_driver.model.cpus import CpuGrant, format_cpus, parse_cpus
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.names import is_dns_label
 from dra_gpu_driver.prepare.store import ClaimStore
 
-_EVENTS = (wire.CREATE_CONTAINER, wire.POST_START_CONTAINER, wire.UPDATE_CONTAINER, wire.STOP_CONTAINER)
+# A container that ends at once can be reported as stopped before it is reported as started.
+_STOPS_REMEMBERED = 1024
 _PERIOD_MICROSECONDS = 100_000
 
 
 class NriPlugin:
+    """Its calls must not overlap."""
+
     def __init__(
-        self,
-        store: ClaimStore[CpuGrant],
-        machine: Callable[[], Machine],
-        shared_cpus: frozenset[int],
-        on_synchronized: Callable[[], None],
+        self, store: ClaimStore[CpuGrant], machine: Callable[[], Machine], shared_cpus: frozenset[int]
     ) -> None:
+        self.wants_synchronizing = threading.Event()
+        """Set when a container is wrong, and no reply is due that could put it right."""
         self._store = store
         self._machine = machine
         self._shared_cpus = shared_cpus
-        self._on_synchronized = on_synchronized
         self._claims_prefix = os.fsencode(store.claims_dir) + b"/"
         self._pinning = Pinning()
-        self._has_missed_one = False
-        self._without_record: list[wire.Container] = []
+        self._stopped = deque[str](maxlen=_STOPS_REMEMBERED)
+        self._without_record: dict[str, wire.Container] = {}
+        self._last_synchronized: list[str] = []
 
-    def is_done(self) -> bool:
-        """A container that got past can be updated only on a new connection, which starts with a list."""
-        return self._has_missed_one or any(map(self._can_be_read, self._without_record))
+    def look_for_rebuilt_records(self) -> None:
+        for container in self._without_record.values():
+            with suppress(DriverError):
+                self._grants(container)
+                self.wants_synchronizing.set()
 
-    def methods(self) -> Methods:
-        return {
-            "Configure": lambda _: wire.ConfigureResponse(events=sum(1 << event - 1 for event in _EVENTS)),
-            "Synchronize": self._synchronize,
-            "CreateContainer": self._create,
-            "UpdateContainer": self._update,
-            "StopContainer": self._stop,
-            "PostStartContainer": self._after_start,
-            "StateChange": self._after_start,
-            "Shutdown": lambda _: wire.Empty(),
-        }
+    def doubt_last_synchronization(self) -> None:
+        self._pinning.doubt(self._last_synchronized)
+        self.wants_synchronizing.set()
 
-    def _synchronize(self, request: wire.SynchronizeRequest) -> wire.SynchronizeResponse:
+    def synchronize(self, request: wire.SynchronizeRequest) -> wire.SynchronizeResponse:
         for container in request.containers:
-            if container.state == wire.CONTAINER_STOPPED:
-                continue
-            try:
-                self._pinning.add(container.id, self._grants(container), _present_pin(container))
-            except DriverError:
-                self._without_record.append(container)
+            if container.state != wire.CONTAINER_STOPPED and container.id not in self._stopped:
+                self._take_in(container)
         if request.more:
             return wire.SynchronizeResponse(more=True)
-        self._on_synchronized()
-        return wire.SynchronizeResponse(update=self._changes(self._machine()))
+        updates = self._changes(self._machine())
+        self._last_synchronized = [update.container_id for update in updates]
+        return wire.SynchronizeResponse(update=updates)
 
-    def _create(self, request: wire.ContainerRequest) -> wire.CreateContainerResponse:
+    def create(self, request: wire.ContainerRequest) -> wire.CreateContainerResponse:
         grants, machine = self._grants(request.container), self._machine()
         refuse_unenforceable(grants, machine)
-        self._pinning.add(request.container.id, grants, None)
+        self._pinning.add(request.container.id, grants)
         adjustment = wire.ContainerAdjustment()
         if pin := self._pinning.pin(request.container.id, machine):
             adjustment.linux.resources.CopyFrom(_resources(pin))
@@ -75,29 +68,39 @@ class NriPlugin:
                     adjustment.env.add(key=name, value=",".join(map(str, sorted(cpus))))
         return wire.CreateContainerResponse(adjust=adjustment, update=self._changes(machine))
 
-    def _update(self, request: wire.ContainerRequest) -> wire.UpdatesResponse:
+    def update(self, request: wire.ContainerRequest) -> wire.UpdatesResponse:
         """The kubelet's own update, as for a resize, must not undo the pin."""
         container = request.container.id
         pin = self._pinning.pin(container, self._machine()) if self._pinning.knows(container) else None
         return wire.UpdatesResponse(update=[_update(container, pin)] if pin else [])
 
-    def _stop(self, request: wire.ContainerRequest) -> wire.UpdatesResponse:
+    def stop(self, request: wire.ContainerRequest) -> wire.UpdatesResponse:
         self._pinning.remove(request.container.id)
+        self._without_record.pop(request.container.id, None)
+        self._stopped.append(request.container.id)
         return wire.UpdatesResponse(update=self._changes(self._machine()))
 
-    def _after_start(self, request: wire.ContainerRequest | wire.StateChangeEvent) -> wire.Empty:
-        """One that was being created while this connection was made is in neither the list nor an event."""
-        if request.container.state != wire.CONTAINER_STOPPED and not self._pinning.knows(
-            request.container.id
-        ):
-            self._has_missed_one = True
+    def after_start(self, request: wire.ContainerRequest | wire.StateChangeEvent) -> wire.Empty:
+        """One that was being created while the session began is in neither its list nor an event."""
+        container = request.container.id
+        was_missed = not self._pinning.knows(container) and container not in self._stopped
+        if was_missed or self._pinning.note_start(container):
+            self.wants_synchronizing.set()
         return wire.Empty()
+
+    def _take_in(self, container: wire.Container) -> None:
+        if not self._pinning.knows(container.id):
+            try:
+                self._pinning.adopt(container.id, self._grants(container), _present_pin(container))
+            except DriverError:
+                self._without_record[container.id] = container
+                return
+            self._without_record.pop(container.id, None)
+        if container.state == wire.CONTAINER_RUNNING:
+            self._pinning.note_start(container.id)
 
     def _changes(self, machine: Machine) -> list[wire.ContainerUpdate]:
         return [_update(container, pin) for container, pin in self._pinning.changes(machine).items()]
-
-    def _can_be_read(self, container: wire.Container) -> bool:
-        return all(self._store.peek(uid) for uid, _ in self._granted_mounts(container))
 
     def _grants(self, container: wire.Container) -> Sequence[CpuGrant]:
         grants: dict[str, CpuGrant] = {}

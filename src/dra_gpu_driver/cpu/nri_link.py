@@ -2,7 +2,9 @@
 
 import logging
 import socket
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,6 @@ from google.protobuf.message_factory import GetMessageClass
 from dra_gpu_driver._built.nri import api_pb2 as wire
 from dra_gpu_driver._built.nri import ttrpc_pb2
 from dra_gpu_driver.cpu.ttrpc import Connection, Decoder, FramingError, Kind, Message, encode
-from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME
 from dra_gpu_driver.model.errors import DriverError
 
 log = logging.getLogger(__name__)
@@ -22,41 +23,69 @@ Methods = Mapping[str, Callable[[Any], Protobuf]]
 
 _PLUGIN, _RUNTIME = (wire.DESCRIPTOR.services_by_name[name] for name in ("Plugin", "Runtime"))
 _IDLE_SECONDS = 2
+# containerd 1.7 waits 2 seconds for the reply to Synchronize. Then it falls silent, and stays connected.
+_SYNCHRONIZE_SECONDS = 1.5
 _FAILED_PRECONDITION, _UNIMPLEMENTED = 9, 12
 
 
-def serve(path: Path, methods: Methods, is_done: Callable[[], bool]) -> None:
-    """Until `is_done`, which is asked between calls. Raises DriverError when the connection fails or ends."""
-    registration = wire.RegisterPluginRequest(
-        plugin_name=CPU_DRIVER_NAME, plugin_idx="10"
-    ).SerializeToString()
-    call = ttrpc_pb2.Request(service=_RUNTIME.full_name, method="RegisterPlugin", payload=registration)
-    decoder = Decoder()
+class Link:
+    def __init__(self, connection: socket.socket, methods: Methods) -> None:
+        self._connection = connection
+        self._methods = methods
+        self._decoder = Decoder()
+        self._configured_at: float | None = None
+        self._is_synchronized = False
+
+    def answer_calls(self, idle_seconds: float = _IDLE_SECONDS) -> None:
+        """Those that come next, if any do in time."""
+        self._connection.settimeout(idle_seconds)
+        try:
+            data = self._connection.recv(1 << 16)
+        except TimeoutError:
+            return
+        if not data:
+            raise DriverError("the runtime closed the connection")
+        self._connection.settimeout(_IDLE_SECONDS)
+        for message in self._decoder.feed(data):
+            self._handle(message)
+
+    def join(self, name: str) -> None:
+        registration = wire.RegisterPluginRequest(plugin_name=name, plugin_idx="10").SerializeToString()
+        call = ttrpc_pb2.Request(service=_RUNTIME.full_name, method="RegisterPlugin", payload=registration)
+        self._connection.sendall(
+            encode(Message(Connection.RUNTIME, 1, Kind.REQUEST, call.SerializeToString()))
+        )
+        while not self._is_synchronized:
+            self.answer_calls()
+            if self._configured_at and time.monotonic() - self._configured_at > _SYNCHRONIZE_SECONDS:
+                raise DriverError("the list of containers was not settled in time")
+
+    def _handle(self, message: Message) -> None:
+        if message.kind != Kind.REQUEST:
+            if (status := ttrpc_pb2.Response.FromString(message.body).status).code:
+                raise DriverError(f"the runtime refused the plugin: {status.message}")
+            return
+        request = ttrpc_pb2.Request.FromString(message.body)
+        reply = _answer(request, self._methods)
+        if request.method == "Configure":
+            self._configured_at = time.monotonic()
+        elif request.method == "Synchronize":
+            self._is_synchronized = not wire.SynchronizeResponse.FromString(reply.payload).more
+        self._connection.sendall(encode(message._replace(kind=Kind.RESPONSE, body=reply.SerializeToString())))
+
+
+@contextmanager
+def joined(path: Path, name: str, methods: Methods) -> Iterator[Link]:
+    """Yields once the runtime has the reply to its list of containers. Any failure is a DriverError."""
     try:
-        with socket.socket(socket.AF_UNIX) as link:
-            link.settimeout(_IDLE_SECONDS)
-            link.connect(str(path))
-            link.sendall(encode(Message(Connection.RUNTIME, 1, Kind.REQUEST, call.SerializeToString())))
-            while not is_done():
-                try:
-                    data = link.recv(1 << 16)
-                except TimeoutError:
-                    continue
-                if not data:
-                    raise DriverError("the runtime closed the connection")
-                for message in decoder.feed(data):
-                    link.sendall(_reply_to(message, methods))
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_IDLE_SECONDS)
+            connection.connect(str(path))
+            link = Link(connection, methods)
+            link.join(name)
+            yield link
     except (OSError, FramingError, DecodeError) as error:
         raise DriverError(str(error)) from error
-
-
-def _reply_to(message: Message, methods: Methods) -> bytes:
-    if message.kind == Kind.REQUEST:
-        reply = _answer(ttrpc_pb2.Request.FromString(message.body), methods)
-        return encode(message._replace(kind=Kind.RESPONSE, body=reply.SerializeToString()))
-    if (status := ttrpc_pb2.Response.FromString(message.body).status).code:
-        raise DriverError(f"the runtime refused the plugin: {status.message}")
-    return b""
 
 
 def _answer(request: ttrpc_pb2.Request, methods: Methods) -> ttrpc_pb2.Response:

@@ -30,21 +30,42 @@ class Pinning:
         self._users = Counter[str]()
         self._applied: dict[str, Pin | None] = {}
         self._machine: Machine | None = None
+        self._starting: dict[str, bool] = {}
+        """Whether each was sent an update meanwhile."""
 
     def knows(self, container: str) -> bool:
         return container in self._grants
 
-    def add(self, container: str, grants: Sequence[CpuGrant], present: Pin | None) -> None:
+    def adopt(self, container: str, grants: Sequence[CpuGrant], present: Pin | None) -> None:
+        """For one that exists already. If `present` is wrong, it is among the next `changes`."""
+        self.add(container, grants)
+        self._applied[container], self._machine = present, None
+
+    def add(self, container: str, grants: Sequence[CpuGrant]) -> None:
+        """It counts as starting until `note_start`."""
         self.remove(container)
-        self._grants[container], self._applied[container] = grants, present
+        self._starting[container] = False
+        self._grants[container], self._applied[container] = grants, None
         self._users.update(grant.id for grant in grants)
         self._note(grants)
 
     def remove(self, container: str) -> None:
         grants = self._grants.pop(container, ())
         self._applied.pop(container, None)
+        self._starting.pop(container, None)
         self._users -= Counter(grant.id for grant in grants)
         self._note(grants)
+
+    def note_start(self, container: str) -> bool:
+        """True if it must be told again: containerd loses an update for a container that is starting."""
+        if was_updated := self._starting.pop(container, False):
+            self.doubt([container])
+        return was_updated
+
+    def doubt(self, containers: Iterable[str]) -> None:
+        """Their last update may not have arrived. They are among the next `changes`."""
+        self._applied |= dict.fromkeys(filter(self.knows, containers))
+        self._machine = None
 
     def pin(self, container: str, machine: Machine) -> Pin | None:
         """What a container is given with the reply to its own event."""
@@ -63,6 +84,7 @@ class Pinning:
             if pin and not _satisfies(self._applied[container], pin)
         }
         self._applied |= changes
+        self._starting |= dict.fromkeys(self._starting.keys() & changes, True)
         return changes
 
     def _note(self, grants: Iterable[CpuGrant]) -> None:

@@ -46,7 +46,9 @@ class CpuProvider:
             amount = _amount(result, part)
             is_shared = part.mode is Mode.SHARED
             cpus = _cpus_given_earlier(directory / grant_id) or (
-                part.cpus if is_shared else _take(part, int(amount), held)
+                part.cpus
+                if is_shared
+                else _take(part, int(amount), held, _cpus_without_record(directory, booked))
             )
             millicpus = ceil(amount * 1000) if is_shared else None
             identity = (grant_id, result.main_request, result.device, result.share_id)
@@ -115,13 +117,21 @@ def _amount(result: Result, part: PoolPart) -> Fraction:
     raise ClaimError(Reason.BAD_SHARE, f"request {result.request} {complaint}")
 
 
-def _take(part: PoolPart, count: int, held: Sequence[Holding]) -> frozenset[int]:
-    taken = frozenset[int]().union(*(grant.cpu_set for _, grant in held))
+def _take(part: PoolPart, count: int, held: Sequence[Holding], also_taken: frozenset[int]) -> frozenset[int]:
+    taken = also_taken.union(*(grant.cpu_set for _, grant in held))
     free = [core for core in part.cores if core.cpus.isdisjoint(taken)]
     if len(free) < count:
         cpus = part.cpus
         raise StillHeldError(part.device_name, [claim for claim, grant in held if grant.cpu_set & cpus])
     return cpus_of(choose_cores(free, count))
+
+
+def _cpus_without_record(own_directory: Path, booked: Bookings[CpuGrant]) -> frozenset[int]:
+    """A claim whose record is damaged has no booking until that is rebuilt, and then keeps its cores."""
+    unbooked = (each for each in own_directory.parent.glob("*") if not booked.get(each.name))
+    return frozenset[int]().union(
+        *(_cpus_given_earlier(file) for each in unbooked for file in each.glob("*"))
+    )
 
 
 def _cpus_given_earlier(grant_file: Path) -> frozenset[int]:

@@ -11,7 +11,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from dra_gpu_driver.cpu.nri import NriPlugin
-from dra_gpu_driver.cpu.nri_link import serve
+from dra_gpu_driver.cpu.nri_session import NriSession
 from dra_gpu_driver.cpu.pinning import Machine
 from dra_gpu_driver.cpu.pools import PoolPart, resolve_pools
 from dra_gpu_driver.cpu.provider import CpuProvider
@@ -77,14 +77,15 @@ class CpuDriver(Collector):
         shared = frozenset[int]().union(*(part.cpus for part in self._parts if part.mode is Mode.SHARED))
         while True:
             if self._should_pin():
-                self._pin(NriPlugin(self.driver.store, self._machine, shared, self._on_connected))
+                self._pin(NriPlugin(self.driver.store, self._machine, shared))
             self._is_decided = True
             time.sleep(_CHECK_SECONDS if self.problem or not self._parts else _RECONNECT_SECONDS)
 
     def _pin(self, plugin: NriPlugin) -> None:
         socket = on_host(self._around.settings.host_root, self._around.settings.nri_socket)
+        session = NriSession(socket, plugin)
         try:
-            serve(socket, plugin.methods(), lambda: plugin.is_done() or self._is_static)
+            session.run(lambda: self._on_connected(session), lambda: self._is_static)
         except DriverError as error:
             # If it was never connected, there is nothing to wait out.
             lost_at = time.monotonic() if self._is_decided else -_OUTAGE_SECONDS
@@ -94,8 +95,9 @@ class CpuDriver(Collector):
     def _should_pin(self) -> bool:
         return bool(self._parts or self.driver.store.bookings.plans()) and not self._is_static
 
-    def _on_connected(self) -> None:
+    def _on_connected(self, session: NriSession) -> None:
         log.info("pinning containers through NRI")
+        self._around.jobs.start(session.keep_repairing)
         self._connected_at, self._is_decided = time.monotonic(), True
         self.driver.publisher.refresh()
 
