@@ -1,6 +1,7 @@
 """The lab runs the chart's own DaemonSet, so every other test in this directory tests the chart too."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -31,6 +32,8 @@ def test_its_versions_are_the_packages():
     chart = yaml.safe_load((REPOSITORY / "deploy/chart/Chart.yaml").read_text())
 
     assert chart["version"] == chart["appVersion"] == version
+    for page in ("README.md", "docs/install.md", "deploy/Containerfile"):
+        assert set(re.findall(r"REGISTRY/dra-gpu-driver:(\S+)", (REPOSITORY / page).read_text())) == {version}
 
 
 @pytest.mark.parametrize("file", sorted(REPOSITORY.glob("deviceclasses/*.yaml")), ids=lambda file: file.stem)
