@@ -135,3 +135,8 @@ def test_the_webhook_can_use_a_certificate_of_your_own(lab):
     for kind in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"):
         assert rendered[kind]["metadata"]["annotations"] == {"a": "b"}
         assert {hook["clientConfig"]["caBundle"] for hook in rendered[kind]["webhooks"]} == {"cGVt"}
+
+
+def test_the_viewer_role_exists_without_the_dashboard(lab):
+    assert "dashboard" not in lab.kubectl("get", "clusterroles", "--output=name")
+    assert lab.get("clusterrole/dra-gpu-driver-viewer")["rules"]

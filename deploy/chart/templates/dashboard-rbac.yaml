@@ -43,21 +43,4 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ .Release.Namespace | quote }}
----
-# Bound to no one. It is for those who are to see the whole dashboard.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: dra-gpu-driver-viewer
-  labels:
-    {{- include "driver.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [resource.k8s.io]
-    resources: [resourceslices, resourceclaims, deviceclasses, devicetaintrules]
-    verbs: [get, list, watch]
-  - apiGroups: [""]
-    resources: [nodes, pods, events]
-    verbs: [get, list, watch]
-  - nonResourceURLs: [/metrics]
-    verbs: [get]
 {{- end }}
