@@ -4,18 +4,10 @@ import difflib
 from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
 
-from dra_gpu_driver.admission.facts import (
-    ADMIN_CLASS,
-    CPU_KINDS,
-    GPU_CLASS,
-    SHARED_CLASS,
-    SHIPPED_CLASSES,
-    Facts,
-    Kind,
-    RefusalError,
-)
+from dra_gpu_driver.admission.facts import CPU_KINDS, SHIPPED_CLASSES, Facts, Kind, RefusalError
 from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, asks, dig
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.classes import ADMIN_CLASS, GPU_CLASS, SHARED_CLASS
 from dra_gpu_driver.model.cpus import CPU, CPU_DRIVER_NAME, MIN_MILLICPUS
 from dra_gpu_driver.model.devices import (
     COMPUTE,

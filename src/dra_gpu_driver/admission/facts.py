@@ -6,15 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from dra_gpu_driver.model.classes import ADMIN_CLASS, EXCLUSIVE_CLASS, GPU_CLASS, MIG_CLASS, SHARED_CLASS
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
 from dra_gpu_driver.model.devices import DRIVER_NAME, DeviceType
 from dra_gpu_driver.model.errors import DriverError
 
-GPU_CLASS = DRIVER_NAME
-ADMIN_CLASS = f"admin.{DRIVER_NAME}"
-MIG_CLASS = "mig.dra.internal"
-EXCLUSIVE_CLASS = f"{Mode.EXCLUSIVE}.{CPU_DRIVER_NAME}"
-SHARED_CLASS = f"{Mode.SHARED}.{CPU_DRIVER_NAME}"
 UUID_ATTRIBUTE = f"{DRIVER_NAME}/uuid"
 
 

@@ -2,17 +2,10 @@
 
 from copy import deepcopy
 
-from dra_gpu_driver.admission.facts import (
-    ADMIN_CLASS,
-    CPU_KINDS,
-    GPU_CLASS,
-    UUID_ATTRIBUTE,
-    Facts,
-    Kind,
-    RefusalError,
-)
+from dra_gpu_driver.admission.facts import CPU_KINDS, UUID_ATTRIBUTE, Facts, Kind, RefusalError
 from dra_gpu_driver.admission.specs import MAX_DEVICES, Ask, add_once, asks, capacity_test, make, selector
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.classes import ADMIN_CLASS, GPU_CLASS
 from dra_gpu_driver.model.devices import COMPUTE, MEMORY, SLOTS
 from dra_gpu_driver.model.parts import MAX_WHOLE_NAME_LENGTH, part_names
 

@@ -3,9 +3,10 @@
 import hashlib
 from collections.abc import Mapping
 
-from dra_gpu_driver.admission.facts import GPU_CLASS, Facts, Kind
+from dra_gpu_driver.admission.facts import Facts, Kind
 from dra_gpu_driver.admission.specs import Ask, add_once, asks, dig, make
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.classes import GPU_CLASS
 from dra_gpu_driver.model.devices import DRIVER_NAME, MEMORY
 
 TENANT_LABEL = f"{DRIVER_NAME}/tenant"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.model.claims import Json, parse_selectors
+from dra_gpu_driver.model.classes import ALL_CLASSES
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
 from dra_gpu_driver.model.devices import DRIVER_NAME, Device, DeviceType
 from dra_gpu_driver.model.errors import ClaimError
@@ -15,12 +16,6 @@ from dra_gpu_driver.model.labels import MAINTENANCE_LABEL, is_in_maintenance
 from dra_gpu_driver.publish.slices import Layout
 from dra_gpu_driver.selectors.matcher import Matcher
 
-_CLASSES = (
-    DRIVER_NAME,
-    "mig.dra.internal",
-    f"admin.{DRIVER_NAME}",
-    *(f"{mode}.{CPU_DRIVER_NAME}" for mode in Mode),
-)
 _ALL_COMPONENTS = "on the API server, scheduler, controller manager and kubelet"
 _COMPETING_DRIVERS = ("gpu.nvidia.com", "hami-core-gpu.project-hami.io")
 _COMPETING_RESOURCES = ("nvidia.com/gpu", "aliyun.com/gpu-mem", "tencent.com/vcuda-core")
@@ -101,7 +96,7 @@ def _check_scheduler(slices: Sequence[Json], claims: Sequence[Json]) -> Iterator
 
 def _check_classes(classes: Sequence[Json]) -> Iterator[Finding]:
     names = {item["metadata"]["name"] for item in classes}
-    if missing := [name for name in _CLASSES if name not in names]:
+    if missing := [name for name in ALL_CLASSES if name not in names]:
         text = f"There is no DeviceClass {' and no '.join(missing)}."
         yield Finding(
             "classes",
@@ -110,7 +105,7 @@ def _check_classes(classes: Sequence[Json]) -> Iterator[Finding]:
             "Install the chart with deviceClass.create=true.",
         )
     else:
-        yield Finding("classes", Level.OK, f"{', '.join(_CLASSES)} exist.")
+        yield Finding("classes", Level.OK, f"{', '.join(ALL_CLASSES)} exist.")
     placeholder = Device("placeholder-0", {"type": DeviceType.PLACEHOLDER.value}, {}, shareable=True)
     for item, (driver, kind) in itertools.product(
         classes, ((DRIVER_NAME, DeviceType.GPU), (CPU_DRIVER_NAME, Mode.EXCLUSIVE))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dra_gpu_driver.model.devices import Attribute
+from dra_gpu_driver.model.devices import NUMA_ATTRIBUTE, Attribute
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -19,10 +19,10 @@ def topology_attributes(sysfs_root: Path, pci_address: str) -> dict[str, Attribu
         attributes["resource.kubernetes.io/pcieRoot"] = root
     numa_file = link / "numa_node"
     if numa_file.exists() and (numa_node := int(numa_file.read_text())) >= 0:
-        attributes["resource.kubernetes.io/numaNode"] = numa_node
+        attributes[NUMA_ATTRIBUTE] = numa_node
     elif len(nodes := list(sysfs_root.glob("devices/system/node/node[0-9]*"))) == 1:
         # Firmware often names none where there is only one.
-        attributes["resource.kubernetes.io/numaNode"] = int(nodes[0].name.removeprefix("node"))
+        attributes[NUMA_ATTRIBUTE] = int(nodes[0].name.removeprefix("node"))
     return attributes
 
 

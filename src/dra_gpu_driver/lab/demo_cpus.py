@@ -9,6 +9,7 @@ from dra_gpu_driver.lab.cpus import handed_to_runc
 from dra_gpu_driver.lab.observe import observe_pods
 from dra_gpu_driver.lab.places import NODE_DRIVER_ROOT
 from dra_gpu_driver.model.cpus import parse_cpus
+from dra_gpu_driver.model.devices import NUMA_ATTRIBUTE
 from dra_gpu_driver.model.errors import DriverError
 
 
@@ -55,7 +56,7 @@ def _observe(cluster: Cluster, pods: int) -> list[Pinned]:
         for cpu in parse_cpus(path.read_text())
     }
     gpu_nodes = {
-        device["name"]: device["attributes"]["resource.kubernetes.io/numaNode"]["int"]
+        device["name"]: device["attributes"][NUMA_ATTRIBUTE]["int"]
         for item in cluster.get("resourceslices")["items"]
         for device in item["spec"]["devices"]
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 DRIVER_NAME = "gpu.dra.internal"
 PLACEHOLDER_PREFIX = "placeholder-"
+NUMA_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 
 MEMORY = "memory"
 COMPUTE = "compute"

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from dra_gpu_driver.model.classes import EXCLUSIVE_CLASS
 from dra_gpu_driver.model.cluster.capacity import Amount
 from dra_gpu_driver.model.cluster.claims import Booking, ClusterClaim
 from dra_gpu_driver.model.cluster.pools import DeviceKey, Offer
@@ -98,7 +99,7 @@ def missing_equipment(claim: ClusterClaim, booking: Booking) -> Equipment:
     driver, _, name = key = booking.device
     if driver == CPU_DRIVER_NAME:
         asks = (ask for asks in claim.demand.requests for ask in asks if ask.main_request == booking.request)
-        is_exclusive = any(ask.device_class == f"{Mode.EXCLUSIVE}.{CPU_DRIVER_NAME}" for ask in asks)
+        is_exclusive = any(ask.device_class == EXCLUSIVE_CLASS for ask in asks)
         kind = DeviceKind.EXCLUSIVE_CPUS if is_exclusive else DeviceKind.SHARED_CPUS
         return Equipment(key, kind, name, "", State.MISSING, NOTHING, None)
     # A GPU's name is its UUID in lower case.

@@ -10,8 +10,6 @@ from dra_gpu_driver.admission.specs import dig
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.labels import CONVERT_LABEL
 
-"""On the namespaces whose pods are converted."""
-
 
 @dataclass(frozen=True)
 class Cap:

@@ -3,13 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from dra_gpu_driver.admission.facts import (
-    EXCLUSIVE_CLASS,
-    GPU_CLASS,
-    UUID_ATTRIBUTE,
-    Facts,
-    RefusalError,
-)
+from dra_gpu_driver.admission.facts import UUID_ATTRIBUTE, Facts, RefusalError
 from dra_gpu_driver.admission.legacy.needs import CpuNeed, GpuNeed
 from dra_gpu_driver.admission.meaning import NO_CPU_POOLS, split, without_sharing
 from dra_gpu_driver.admission.specs import (
@@ -21,13 +15,13 @@ from dra_gpu_driver.admission.specs import (
     selector,
 )
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.classes import EXCLUSIVE_CLASS, GPU_CLASS
 from dra_gpu_driver.model.cpus import CPU
-from dra_gpu_driver.model.devices import COMPUTE, MEMORY, SLOTS
+from dra_gpu_driver.model.devices import COMPUTE, MEMORY, NUMA_ATTRIBUTE, SLOTS
 from dra_gpu_driver.model.parts import MAX_WHOLE_NAME_LENGTH, whole_name
 from dra_gpu_driver.model.quantity import MIB
 
 _MAX_CONTAINERS = 128
-_NUMA_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 # On a GPU that is offered only whole, such as GB10, amounts only select: the share would get it all.
 _SHAREABLE = "device.allowMultipleAllocations"
 
@@ -87,7 +81,7 @@ def gpu_claim(requests: Mapping[str, GpuNeed], facts: Facts) -> Json:
         if need.count == 1:
             continue
         if need.on_one_numa_node:
-            add_once(devices, "constraints", {"requests": [name], "matchAttribute": _NUMA_ATTRIBUTE})
+            add_once(devices, "constraints", {"requests": [name], "matchAttribute": NUMA_ATTRIBUTE})
         if need.has_all_memory:
             bodies[0]["count"] = need.count
         else:

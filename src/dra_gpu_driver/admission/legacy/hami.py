@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from dra_gpu_driver.admission.facts import MIG_CLASS, RefusalError
+from dra_gpu_driver.admission.facts import RefusalError
 from dra_gpu_driver.admission.legacy.needs import Context, GpuNeed, System, memory_mib
+from dra_gpu_driver.model.classes import MIG_CLASS
 from dra_gpu_driver.model.devices import DRIVER_NAME
 
 SCHEDULER = "hami-scheduler"

@@ -2,9 +2,10 @@
 
 import re
 
-from dra_gpu_driver.admission.facts import GPU_CLASS, MIG_CLASS, RefusalError
+from dra_gpu_driver.admission.facts import RefusalError
 from dra_gpu_driver.admission.specs import asks, claim_spec_of, dig
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.classes import GPU_CLASS, MIG_CLASS
 from dra_gpu_driver.model.devices import DRIVER_NAME
 
 _DRIVER = "gpu.nvidia.com"

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dra_gpu_driver.model.classes import MIG_CLASS
 from dra_gpu_driver.model.cluster.claims import Ask
 from dra_gpu_driver.model.cpus import CPU
 from dra_gpu_driver.model.devices import COMPUTE, DRIVER_NAME, MEMORY, SLOTS, DeviceType, Version
@@ -17,7 +18,7 @@ _CAPACITY_CAUSES = {MEMORY: Cause.MEMORY, COMPUTE: Cause.COMPUTE, SLOTS: Cause.S
 _UNMATCHED = (Obstacle.OTHER_CLASS, Obstacle.NOT_SELECTED, Obstacle.SELECTOR_FAILS)
 _WITHHELD = {
     DeviceType.UNAVAILABLE: ("sick or withheld", "The node's events say why."),
-    DeviceType.MIG_PARENT: ("in MIG mode", "To use its instances, ask for the class mig.dra.internal."),
+    DeviceType.MIG_PARENT: ("in MIG mode", f"To use its instances, ask for the class {MIG_CLASS}."),
 }
 
 
