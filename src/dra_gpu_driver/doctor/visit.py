@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from dra_gpu_driver.doctor.cluster import ClusterFacts, check_cluster
 from dra_gpu_driver.doctor.findings import Finding, Level
-from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError
+from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError, minor_version
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.publish.features import Placeholders, choose_layout
 from dra_gpu_driver.publish.slices import Layout
@@ -27,7 +27,7 @@ def visit_cluster(api: Api, only_node: str | None) -> Iterator[Finding]:
     nodes = api.get("/api/v1/nodes")["items"]
     if only_node and only_node not in (node["metadata"]["name"] for node in nodes):
         raise ApiError(f"there is no Node {only_node}. Check --node against `kubectl get nodes`.")
-    lacks_taint_rules = version["minor"].startswith("34") and "resource.k8s.io/v1alpha3" not in served
+    lacks_taint_rules = minor_version(version) == 34 and "resource.k8s.io/v1alpha3" not in served
     kinds = ("deviceclasses", "resourceslices", "resourceclaims")
     classes, slices, claims = (api.get(f"{RESOURCE_API}/{kind}")["items"] for kind in kinds)
     facts = ClusterFacts(_layout(api), lacks_taint_rules, classes, slices, claims, nodes)

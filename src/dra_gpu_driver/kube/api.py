@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -32,6 +33,7 @@ _CONNECTIONS = 8
 _TIMEOUT_SECONDS = 7
 _TOKEN_SECONDS = 10
 _PAGE_SIZE = 250
+_OLDEST_MINOR = 34
 # A failed prepare waits a minute for its next try, so reads ride out short faults. All the tries
 # together must fit into the kubelet's 45 seconds.
 _READ_RETRIES = urllib3.Retry(
@@ -214,6 +216,13 @@ def _failure(call: str, response: urllib3.BaseHTTPResponse) -> ApiError:
     return ApiError(
         f"{call} failed with {response.status}: {detail}", response.status, names_object=names_object
     )
+
+
+def minor_version(server_version: Json) -> int:
+    """The emulated one, which decides what is served and how far other components may lag."""
+    # Vendors write minors such as "34+".
+    minor = re.match(r"[0-9]+", server_version.get("emulationMinor") or server_version["minor"])
+    return int(minor[0]) if minor else _OLDEST_MINOR
 
 
 def runs_in_pod(kubeconfig: Path | None) -> bool:

@@ -1,11 +1,10 @@
 """The lists that a snapshot is made from."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
-from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError
+from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError, minor_version
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.cluster.claims import parse_cluster_claim, parse_device_class
 from dra_gpu_driver.model.cluster.nodes import parse_node
@@ -79,9 +78,7 @@ def discover(api: Api) -> Served:
         if any(resource["name"] == "devicetaintrules" for resource in api.get(root)["resources"])
     )
     first = next(rules, None)
-    version = api.get("/version")
-    minor = re.match(r"[0-9]*", version.get("emulationMinor") or version["minor"])
-    return Served(int((minor and minor[0]) or 34), (*ALWAYS_SERVED, *([first] if first else ())))
+    return Served(minor_version(api.get("/version")), (*ALWAYS_SERVED, *([first] if first else ())))
 
 
 def is_forbidden(error: ApiError) -> bool:

@@ -1,9 +1,8 @@
 """Learns how GPUs can be offered on this cluster."""
 
 import enum
-import re
 
-from dra_gpu_driver.kube.api import RESOURCE_API, Api
+from dra_gpu_driver.kube.api import RESOURCE_API, Api, minor_version
 from dra_gpu_driver.model.claims import Json
 from dra_gpu_driver.model.devices import DRIVER_NAME, Device
 from dra_gpu_driver.publish.slices import PLACEHOLDER_TAINT, Layout, encode_device
@@ -38,6 +37,4 @@ def choose_layout(api: Api, node_name: str, placeholders: Placeholders) -> Layou
 
 
 def may_have_index_bug(server_version: Json) -> bool:
-    # Version skew is counted from the emulated version. Vendors write minors such as "34+".
-    minor = re.match(r"[0-9]+", server_version.get("emulationMinor") or server_version["minor"])
-    return minor is None or int(minor[0]) < _FIRST_MINOR_WITHOUT_PLACEHOLDERS
+    return minor_version(server_version) < _FIRST_MINOR_WITHOUT_PLACEHOLDERS
