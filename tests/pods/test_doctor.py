@@ -8,6 +8,7 @@ import pytest
 from dra_gpu_driver.doctor.cluster import ClusterFacts, check_cluster
 from dra_gpu_driver.doctor.node import check_runtime
 from dra_gpu_driver.kubelet.runtime import Runtime
+from dra_gpu_driver.model.cluster.pools import gather_pools, parse_slice
 from dra_gpu_driver.publish.slices import Layout
 
 from support.manifests import DRIVER, RESOURCE_V1, device_class, result
@@ -124,9 +125,9 @@ def test_gates(layout, fix):
     spec = {"driver": DRIVER, "pool": pool, "devices": [{"name": "gpu-0", "allowMultipleAllocations": True}]}
     claim = {"status": {"allocation": {"devices": {"results": [result("gpu-0", "n")]}}}}
 
-    findings = list(
-        check_cluster(ClusterFacts(layout, True, [], [{"spec": spec}], [] if layout else [claim], []))
-    )
+    pools = gather_pools([parse_slice({"spec": spec})], ())
+
+    findings = list(check_cluster(ClusterFacts(layout, True, [], pools, [] if layout else [claim], [])))
 
     assert any(fix in f"{each.text} {each.fix}" for each in findings if each.level != "ok")
     assert "deviceClass.create=true" in problems(findings)["classes"]

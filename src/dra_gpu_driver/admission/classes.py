@@ -1,28 +1,27 @@
 """Checks a DeviceClass."""
 
 from dra_gpu_driver.admission.checks import config_mistakes, refuse
-from dra_gpu_driver.admission.inventory import Inventory, selects
+from dra_gpu_driver.admission.inventory import Inventory
 from dra_gpu_driver.model.claims import Json, parse_selectors
-from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
-from dra_gpu_driver.model.devices import DRIVER_NAME, Device, DeviceType
-
-_USUAL_TYPES = {DRIVER_NAME: DeviceType.GPU, CPU_DRIVER_NAME: Mode.EXCLUSIVE}
-_BARE_PLACEHOLDER = Device("", {"type": DeviceType.PLACEHOLDER.value}, {}, shareable=True)
+from dra_gpu_driver.model.devices import Device
+from dra_gpu_driver.selectors.classes import BARE_PLACEHOLDER, selected_placeholders
 
 
 def check_class(spec: Json, inventory: Inventory) -> None:
     mistakes = list(config_mistakes(spec))
     selectors = parse_selectors(spec)
-    for driver, usual_type in _USUAL_TYPES.items():
+
+    def placeholders(driver: str) -> list[Device]:
         # Nodes with the same hardware have the same placeholders.
         samples = {repr(each.placeholder): each.placeholder for each in inventory.slices(driver)}
         # A class that names the driver is wrong even before the first node has published anything.
-        bare = [_BARE_PLACEHOLDER] if any(driver in each for each in selectors) else []
-        if any(device and selects(driver, selectors, device) for device in (*bare, *samples.values())):
-            mistakes.append(
-                f"it would select the placeholder devices of {driver}, which no pod can use. Add the "
-                f'selector: device.driver == "{driver}" && '
-                f'device.attributes["{driver}"].type == "{usual_type}"'
-            )
-            break
+        bare = [BARE_PLACEHOLDER] if any(driver in each for each in selectors) else []
+        return [*bare, *filter(None, samples.values())]
+
+    if found := next(selected_placeholders(selectors, placeholders), None):
+        driver, selector = found
+        mistakes.append(
+            f"it would select the placeholder devices of {driver}, which no pod can use. "
+            f"Add the selector: {selector}"
+        )
     refuse(mistakes)

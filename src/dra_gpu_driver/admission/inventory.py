@@ -2,27 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from dra_gpu_driver.admission.facts import GpuSize
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cluster import pools
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
-from dra_gpu_driver.model.devices import DRIVER_NAME, MEMORY, SLOTS, Attribute, Device, DeviceType, Version
-from dra_gpu_driver.model.errors import ClaimError
-from dra_gpu_driver.model.quantity import parse_quantity
-from dra_gpu_driver.selectors.matcher import Matcher
+from dra_gpu_driver.model.devices import DRIVER_NAME, MEMORY, SLOTS, Device, DeviceType
+from dra_gpu_driver.selectors.classes import selects
 
 _REMEMBERED_SELECTORS = 64
-
-_matcher = lru_cache(maxsize=256)(Matcher)
-
-
-def selects(driver: str, selectors: Sequence[str], device: Device) -> bool:
-    """False also if a selector cannot be evaluated: the scheduler would not pick the device either."""
-    try:
-        return not selectors or _matcher(driver, tuple(selectors)).matches(device)
-    except ClaimError:
-        return False
 
 
 @dataclass(frozen=True)
@@ -46,31 +34,18 @@ class Slice:
 
 
 def parse_slice(item: Json) -> Slice:
-    spec = item["spec"]
-    real: list[Json] = []
-    placeholders: list[Json] = []
-    for device in spec.get("devices") or ():
-        is_placeholder = device.get("attributes", {}).get("type") == {"string": DeviceType.PLACEHOLDER}
-        (placeholders if is_placeholder else real).append(device)
-    placeholder = _parse_device(placeholders[0]) if placeholders else None
-    return Slice(spec["driver"], spec["pool"]["name"], list(map(_parse_device, real)), placeholder)
+    parsed = pools.parse_slice(item)
+    real = [_as_device(offer) for offer in parsed.offers if not offer.is_placeholder]
+    placeholder = next((_as_device(offer) for offer in parsed.offers if offer.is_placeholder), None)
+    return Slice(parsed.driver, parsed.pool, real, placeholder)
 
 
-def _parse_device(device: Json) -> Device:
-    attributes = {name: _parse_attribute(value) for name, value in device.get("attributes", {}).items()}
+def _as_device(offer: pools.Offer) -> Device:
+    attributes = dict(offer.attributes)
     if attributes.get("type") == DeviceType.UNAVAILABLE:
         attributes["type"] = DeviceType.GPU.value  # so `All` waits for it, as it does for a tainted one
-    return Device(
-        device["name"],
-        attributes,
-        {name: int(parse_quantity(each["value"])) for name, each in device.get("capacity", {}).items()},
-        shareable=bool(device.get("allowMultipleAllocations")),
-    )
-
-
-def _parse_attribute(encoded: Json) -> Attribute:
-    value: Attribute = Version(encoded["version"]) if "version" in encoded else next(iter(encoded.values()))
-    return value
+    capacity = {name: int(each.value) for name, each in offer.capacity.items()}
+    return Device(offer.name, attributes, capacity, offer.shareable)
 
 
 @dataclass(frozen=True)
@@ -88,8 +63,8 @@ class Inventory:
         return {GpuSize(*size) for size in sizes}
 
     def cpus_per_unit(self, selectors: Sequence[str]) -> int:
-        pools = (device for each in self.slices(CPU_DRIVER_NAME) for device in each.matching(selectors))
-        return max(map(_threads_per_unit, pools), default=1)
+        parts = (device for each in self.slices(CPU_DRIVER_NAME) for device in each.matching(selectors))
+        return max(map(_threads_per_unit, parts), default=1)
 
 
 def _threads_per_unit(device: Device) -> int:

@@ -1,20 +1,17 @@
 """The checks on what the API server holds."""
 
-import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.model.claims import Json, parse_selectors
 from dra_gpu_driver.model.classes import ALL_CLASSES
-from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, Mode
-from dra_gpu_driver.model.devices import DRIVER_NAME, Device, DeviceType
-from dra_gpu_driver.model.errors import ClaimError
+from dra_gpu_driver.model.cluster.pools import OWN_DRIVERS, Pool
+from dra_gpu_driver.model.devices import DRIVER_NAME
 from dra_gpu_driver.model.labels import MAINTENANCE_LABEL, is_in_maintenance
 from dra_gpu_driver.publish.slices import Layout
-from dra_gpu_driver.selectors.matcher import Matcher
+from dra_gpu_driver.selectors.classes import BARE_PLACEHOLDER, selected_placeholders
 
 _ALL_COMPONENTS = "on the API server, scheduler, controller manager and kubelet"
 _COMPETING_DRIVERS = ("gpu.nvidia.com", "hami-core-gpu.project-hami.io")
@@ -28,21 +25,19 @@ class ClusterFacts:
     lacks_taint_rules: bool
     """The API that a 1.34 scheduler waits for when it has device taints."""
     classes: Sequence[Json]
-    slices: Sequence[Json]
+    pools: Sequence[Pool]
     claims: Sequence[Json]
     nodes: Sequence[Json]
 
 
 def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
-    ours = [item for item in facts.slices if item["spec"]["driver"] in (DRIVER_NAME, CPU_DRIVER_NAME)]
+    ours = [pool for pool in facts.pools if pool.driver in OWN_DRIVERS]
     yield from _check_gates(facts)
     yield from _check_scheduler(ours, facts.claims)
     yield from _check_classes(facts.classes)
-    yield from _check_slices(ours)
-    gpu_nodes = {item["spec"].get("nodeName") for item in ours if item["spec"]["driver"] == DRIVER_NAME}
-    competing = {
-        item["spec"].get("nodeName") for item in facts.slices if item["spec"]["driver"] in _COMPETING_DRIVERS
-    }
+    yield from _check_pools(ours)
+    gpu_nodes = {pool.node for pool in ours if pool.driver == DRIVER_NAME}
+    competing = {pool.node for pool in facts.pools if pool.driver in _COMPETING_DRIVERS}
     for node in facts.nodes:
         if node["metadata"]["name"] in gpu_nodes:
             yield from _check_node_object(node, has_competing_slices=node["metadata"]["name"] in competing)
@@ -75,14 +70,9 @@ def _check_gates(facts: ClusterFacts) -> Iterator[Finding]:
         )
 
 
-def _check_scheduler(slices: Sequence[Json], claims: Sequence[Json]) -> Iterator[Finding]:
+def _check_scheduler(pools: Sequence[Pool], claims: Sequence[Json]) -> Iterator[Finding]:
     """Its gates cannot be read, but they show in what it allocates."""
-    shareable = {
-        (item["spec"]["pool"]["name"], device["name"])
-        for item in slices
-        for device in item["spec"].get("devices") or ()
-        if device.get("allowMultipleAllocations")
-    }
+    shareable = {(pool.name, offer.name) for pool in pools for offer in pool.offers if offer.shareable}
     has_shares = {
         "shareID" in result
         for claim in claims
@@ -106,36 +96,24 @@ def _check_classes(classes: Sequence[Json]) -> Iterator[Finding]:
         )
     else:
         yield Finding("classes", Level.OK, f"{', '.join(ALL_CLASSES)} exist.")
-    placeholder = Device("placeholder-0", {"type": DeviceType.PLACEHOLDER.value}, {}, shareable=True)
-    for item, (driver, kind) in itertools.product(
-        classes, ((DRIVER_NAME, DeviceType.GPU), (CPU_DRIVER_NAME, Mode.EXCLUSIVE))
-    ):
-        try:
-            is_careless = Matcher(driver, parse_selectors(item["spec"])).matches(placeholder)
-        except ClaimError:  # it asks for more than the driver's name
-            continue
-        if is_careless:
+    for item in classes:
+        selectors = parse_selectors(item["spec"])
+        for driver, selector in selected_placeholders(selectors, lambda _: [BARE_PLACEHOLDER]):
             text = f"DeviceClass {item['metadata']['name']} also selects the placeholders of {driver}."
-            fix = f'Add a selector such as device.attributes["{driver}"].type == "{kind}".'
-            yield Finding("classes", Level.ERROR, text, fix)
+            yield Finding("classes", Level.ERROR, text, f"Add a selector such as {selector}.")
 
 
-def _check_slices(slices: Sequence[Json]) -> Iterator[Finding]:
-    if not slices:
+def _check_pools(pools: Sequence[Pool]) -> Iterator[Finding]:
+    if not pools:
         fix = "Install the chart. If it is installed, see the findings on its pods and nodes."
         yield Finding("slices", Level.ERROR, f"No node publishes a device of {DRIVER_NAME}.", fix)
-    by_pool = defaultdict(list)
-    for item in slices:
-        by_pool[item["spec"]["driver"], item["spec"]["pool"]["name"]].append(item["spec"])
-    for (driver, node), specs in by_pool.items():
-        newest = max((spec["pool"] for spec in specs), key=lambda pool: pool["generation"])
-        if sum(spec["pool"] == newest for spec in specs) == newest["resourceSliceCount"]:
-            yield Finding("slices", Level.OK, f"The pool of {driver} is complete.", nodes=(node,))
+    for pool in pools:
+        if pool.is_complete:
+            yield Finding("slices", Level.OK, f"The pool of {pool.driver} is complete.", nodes=(pool.name,))
         else:
-            text = f"The pool of {driver} is incomplete, so the scheduler cannot use all of it."
-            yield Finding(
-                "slices", Level.ERROR, text, "See the plugin's log for why it cannot publish.", (node,)
-            )
+            text = f"The pool of {pool.driver} is incomplete, so the scheduler cannot use all of it."
+            fix = "See the plugin's log for why it cannot publish."
+            yield Finding("slices", Level.ERROR, text, fix, (pool.name,))
 
 
 def _check_node_object(node: Json, *, has_competing_slices: bool) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from dra_gpu_driver.doctor.cluster import ClusterFacts, check_cluster
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError, minor_version
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cluster.pools import gather_pools, parse_slice
 from dra_gpu_driver.publish.features import Placeholders, choose_layout
 from dra_gpu_driver.publish.slices import Layout
 
@@ -30,7 +31,9 @@ def visit_cluster(api: Api, only_node: str | None) -> Iterator[Finding]:
     lacks_taint_rules = minor_version(version) == 34 and "resource.k8s.io/v1alpha3" not in served
     kinds = ("deviceclasses", "resourceslices", "resourceclaims")
     classes, slices, claims = (api.get(f"{RESOURCE_API}/{kind}")["items"] for kind in kinds)
-    facts = ClusterFacts(_layout(api), lacks_taint_rules, classes, slices, claims, nodes)
+    facts = ClusterFacts(
+        _layout(api), lacks_taint_rules, classes, gather_pools(map(parse_slice, slices), ()), claims, nodes
+    )
     yield from (each for each in check_cluster(facts) if not only_node or each.nodes in ((), (only_node,)))
     on_node = {"fieldSelector": f"spec.nodeName={only_node}"} if only_node else {}
     pods = api.get("/api/v1/pods", _PLUGIN_PODS | on_node)["items"]
