@@ -14,7 +14,7 @@ from dra_gpu_driver.model.cluster.snapshot import Name, Snapshot
 log = logging.getLogger(__name__)
 
 
-class Mirror:
+class SnapshotMirror:
     """`api` must be its own: each list holds one connection. `on_change` is called from many threads."""
 
     def __init__(self, api: Api, served: Served, on_change: Callable[[], None]) -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from dra_gpu_driver.kube.api import Api
 from dra_gpu_driver.kube.live_use import Fetch, plugin_pods, read_use
-from dra_gpu_driver.kube.snapshot_mirror import Mirror
+from dra_gpu_driver.kube.snapshot_mirror import SnapshotMirror
 from dra_gpu_driver.kube.sources import discover
 from dra_gpu_driver.model.cluster.snapshot import NodeUse
 from dra_gpu_driver.model.errors import DriverError
@@ -37,7 +37,7 @@ class LiveCluster:
         self._use: dict[str, NodeUse] = {}
         self._stale = threading.Event()
         self._published = threading.Condition()
-        self._mirror = Mirror(api, self.served, self._stale.set)
+        self._mirror = SnapshotMirror(api, self.served, self._stale.set)
 
     @property
     def fault(self) -> str:
