@@ -201,7 +201,7 @@ def test_watch_prints_again_at_a_change(lab):
         (["dashboard", "--prometheus-url=prometheus:9090"], "must be an address such as"),
         (["dashboard", "--prometheus-label=a b=c"], "not a label and its value"),
         (["dashboard", f"--tls-cert={__file__}"], "give both"),
-        (["dashboard", f"--tls-cert={__file__}", f"--tls-key={__file__}"], "not a PEM certificate"),
+        (["dashboard", f"--tls-cert={__file__}", f"--tls-key={__file__}"], "its unencrypted key, as PEM"),
     ],
 )
 def test_bad_input_names_its_cause(lab, arguments, words):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.tls import serving_context, unusable_pair
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,7 @@ class Certificate:
         try:
             self._load()
         except (OSError, ValueError) as error:
-            raise DriverError(
-                f"cannot serve with {cert} and {key}: {error}. Give a certificate and its unencrypted key, "
-                "as PEM."
-            ) from error
+            raise unusable_pair(cert, key, error) from error
         self.context = self._current
         """For the listener. Each handshake moves on from it to the newest."""
         self.context.sni_callback = self._use_current
@@ -39,9 +36,7 @@ class Certificate:
         if content == self._seen:
             return
         self._seen = content
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        # Without a password, OpenSSL would prompt for one.
-        context.load_cert_chain(self._cert, self._key, password="")
+        context = serving_context(self._cert, self._key)
         self.expiry: datetime = x509.load_pem_x509_certificate(content[0]).not_valid_after_utc
         self._current = context
         log.info("serving a certificate that is valid until %s", self.expiry)

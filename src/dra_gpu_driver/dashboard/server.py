@@ -19,6 +19,7 @@ from dra_gpu_driver.kube.api import Api
 from dra_gpu_driver.kube.live_use import over_pod_network, through_api_server
 from dra_gpu_driver.live import LiveCluster
 from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.tls import serving_context, unusable_pair
 
 log = logging.getLogger(__name__)
 
@@ -90,11 +91,7 @@ def _application(site: Site, gatekeeper: Gatekeeper | None, host: str) -> web.Ap
 
 
 def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate, key)
+        return serving_context(certificate, key)
     except OSError as error:
-        raise DriverError(
-            f"{certificate} and {key} are not a PEM certificate and its key: {error}"
-        ) from error
-    return context
+        raise unusable_pair(certificate, key, error) from error

@@ -1,0 +1,39 @@
+"""What the commands say and do before they reach a cluster."""
+
+import os
+import subprocess
+
+import trustme
+from cryptography.hazmat.primitives import serialization
+
+from support.plugin import COMMAND
+
+
+def refusal(*arguments, command=COMMAND, **environment):
+    """In a session of its own, so that a prompt cannot reach the terminal."""
+    done = subprocess.run(
+        [*command, *arguments],
+        env=os.environ | {"KUBECONFIG": "/nonexistent"} | environment,
+        input="",
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+    )
+    assert done.returncode != 0
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_the_dashboard_asks_for_no_pass_phrase(tmp_path):
+    issued = trustme.CA().issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(tmp_path / "cert")
+    key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)
+    locked = serialization.BestAvailableEncryption(b"secret")
+    (tmp_path / "key").write_bytes(
+        key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, locked)
+    )
+
+    said = refusal("dashboard", f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key")
+
+    assert "its unencrypted key" in said
+    assert "pass phrase" not in said
