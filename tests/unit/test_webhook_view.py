@@ -22,7 +22,7 @@ from support.manifests import DRIVER, GIB
 
 def published(driver, devices):
     (content,) = slice_contents(devices, Layout(sharing=True, placeholders=True, taints=True))
-    spec = {"driver": driver, "pool": {"name": "node"}, "devices": content}
+    spec = {"driver": driver, "pool": {"name": "node", "resourceSliceCount": 1}, "devices": content}
     return {"metadata": {"name": "slice"}, "spec": spec}
 
 
