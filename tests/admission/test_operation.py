@@ -21,6 +21,7 @@ from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.model.errors import DriverError
 
 from support.admission import SHARED, WEBHOOK, as_template, dry_run, from_templates, old, old_pod, submit
+from support.doctor import doctor
 from support.examples import REPOSITORY
 from support.manifests import claim, container, pod, request, workload
 from support.plugin import COMMAND
@@ -212,6 +213,21 @@ def test_an_upgrade_renews_the_certificate_under_the_same_ca(lab, converting):
     assert "resourceClaims" in dry_run(converting, old_pod(old(gpu=1)))[0]["spec"]
 
 
+def test_doctor_skips_the_webhook_for_one_who_may_not_read_it(space, lab, tmp_path):
+    space.kubectl("create", "serviceaccount", "viewer")
+    binding = ("--clusterrole=dra-gpu-driver-viewer", f"--serviceaccount={space.name}:viewer")
+    lab.kubectl("create", "clusterrolebinding", space.name, *binding)
+    config = json.loads(lab.kubectl("config", "view", "--flatten", "--minify", "--output=json"))
+    config["users"][0]["user"] = {"token": space.kubectl("create", "token", "viewer").strip()}
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+
+    done = doctor(lab, f"--kubeconfig={tmp_path}/kubeconfig")
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "The webhook is not checked" in done.stdout
+    assert "The webhook is ready" in doctor(lab).stdout
+
+
 def test_an_outage_blocks_only_what_is_for_these_drivers(lab, converting):
     space = converting
     space.run(*workload("running", request(memory="1Gi")))
@@ -226,6 +242,9 @@ def test_an_outage_blocks_only_what_is_for_these_drivers(lab, converting):
     for item in (old_pod(old(gpu_mem=1)), claim("gpu", request())):
         with pytest.raises(DriverError, match="failed calling webhook"):
             space.create(item)
+    examined = doctor(lab)
+    assert examined.returncode == 1
+    assert "No pod of the webhook is ready" in examined.stdout
 
     # What was stored before the webhook came can still be applied.
     lab.kubectl(

@@ -1,23 +1,20 @@
 import json
 import socket
-import subprocess
 import sys
 
 import pytest
 
 from dra_gpu_driver.doctor.cluster import ClusterFacts, check_cluster
+from dra_gpu_driver.doctor.findings import Finding, Level, merged
 from dra_gpu_driver.doctor.node import check_runtime
 from dra_gpu_driver.kubelet.runtime import Runtime
+from dra_gpu_driver.model.cluster.pods import PLUGIN_LABELS
 from dra_gpu_driver.model.cluster.pools import gather_pools, parse_slice
 from dra_gpu_driver.publish.slices import Layout
 
-from support.manifests import DRIVER, RESOURCE_V1, device_class, result
+from support.doctor import doctor
+from support.manifests import DRIVER, RESOURCE_V1, container, device_class, result
 from support.space import plugin_pod
-
-
-def doctor(lab, *flags):
-    command = [sys.executable, "-m", "dra_gpu_driver", "doctor", *flags]
-    return subprocess.run(command, env=lab.environment(), capture_output=True, text=True, check=False)
 
 
 def problems(findings):
@@ -45,6 +42,24 @@ def test_a_sound_cluster_passes_from_outside_and_from_the_plugins_pod(lab):
         assert {line.split()[0] for line in output.splitlines()} == {"ok"}
         assert "reads CDI specs from /var/run/cdi" in output
     assert "there is no Node nope" in doctor(lab, "--node=nope").stderr
+
+
+def test_a_pod_that_only_has_the_plugins_labels_is_not_believed(space, lab):
+    metadata = {"name": "lookalike", "labels": PLUGIN_LABELS}
+    space.create(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container("main")]}}
+    )
+    space.kubectl("wait", "--for=condition=Ready", "--timeout=120s", "pod/lookalike")
+
+    assert doctor(lab).returncode == 0
+    assert "The plugin is not running" in doctor(lab, f"--driver-namespace={space.name}").stdout
+    assert "no plugin pod in default" in doctor(lab, "--driver-namespace=default").stdout
+
+
+def test_a_node_with_two_plugins_is_named_once():
+    finding = Finding("driver", Level.OK, "It works.", nodes=("lab",))
+
+    assert merged([finding, finding]) == [finding]
 
 
 def test_a_careless_class_an_incomplete_pool_and_a_rival_are_found(space, lab):
@@ -88,6 +103,7 @@ def test_on_a_node_a_wrong_driver_root_and_a_live_device_plugin_are_found(lab, p
         found = check()
 
     assert "point --driver-root at it" in found["driver"]
+    assert "the chart's driverRoot" in found["driver"]
     assert "device-plugins/nvidia-gpu.sock" in found["competitors"]
     assert check("--driver-root=/driver").keys() == {"runtime"}
 
@@ -117,6 +133,7 @@ def test_runtimes(tmp_path, runtime, fix):
         (Layout(sharing=False, placeholders=False, taints=True), "DRAConsumableCapacity is off"),
         (Layout(sharing=True, placeholders=False, taints=False), "DRADeviceTaints is off"),
         (Layout(sharing=True, placeholders=False, taints=True), "--runtime-config=resource.k8s.io/v1alpha3"),
+        (Layout(sharing=True, placeholders=False, taints=False), "--runtime-config=resource.k8s.io/v1alpha3"),
         (None, "the scheduler has DRAConsumableCapacity"),
     ],
 )

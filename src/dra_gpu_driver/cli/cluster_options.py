@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dra_gpu_driver.cli.options import Command, absolute_path, option
+from dra_gpu_driver.cli.options import Command, all_of, kubeconfig_option, option
 from dra_gpu_driver.model.names import is_dns_label
 
 if TYPE_CHECKING:
@@ -22,32 +22,23 @@ def namespace_name(text: str) -> str:
     return text
 
 
-def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for each in reversed(options):
-            command = each(command)
-        return command
-
-    return decorate
-
-
 def connection_options() -> Callable[[Command], Command]:
-    return _all_of(
-        option("--kubeconfig", type=absolute_path, metavar="FILE", help="By default, as kubectl finds it."),
+    return all_of(
+        kubeconfig_option(),
         option("--context", help="The kubeconfig's context to use."),
         option(
             "--driver-namespace",
             type=namespace_name,
             metavar="NAME",
             default="kube-system",
-            help="Where the node plugins run. Live use is read from them.",
+            help="Where the node plugins run.",
         ),
     )
 
 
 def report_options() -> Callable[[Command], Command]:
     formats = click.Choice(["text", "wide", "json", "yaml"])
-    return _all_of(
+    return all_of(
         option("--namespace", "-n", type=namespace_name, metavar="NAME", help="By default, the context's."),
         option("--output", "-o", type=formats, default="text", help="Report format."),
         option("--as", "as_user", default="", metavar="USER", help="A user to impersonate."),

@@ -6,15 +6,12 @@ from pathlib import Path
 import click
 
 from dra_gpu_driver.cli.config_file import load_config_file
-from dra_gpu_driver.cli.options import Command, option
+from dra_gpu_driver.cli.options import Command, all_of, kubeconfig_option, option
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def daemon_options(command: Command) -> Command:
-    kubeconfig = option(
-        "--kubeconfig", type=FILE, help="Else $KUBECONFIG, the pod's service account, or ~/.kube/config."
-    )
     log_level = option(
         "--log-level",
         default="info",
@@ -29,7 +26,7 @@ def daemon_options(command: Command) -> Command:
         callback=load_config_file,
         help="A YAML file with any of these settings, in camelCase.",
     )
-    return kubeconfig(log_level(config(command)))
+    return all_of(kubeconfig_option(), log_level, config)(command)
 
 
 def start_logging(level: str) -> None:

@@ -3,9 +3,11 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
+from dra_gpu_driver.cli.cluster_options import Connection, connection_options
 from dra_gpu_driver.cli.node_options import node_path_options
 from dra_gpu_driver.cli.options import node_name, option, output_option
 from dra_gpu_driver.doctor.findings import Finding, Level, merged
@@ -15,13 +17,12 @@ _MAX_NODES_NAMED = 5
 
 
 @click.command()
-@option("--kubeconfig", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Else kubectl's.")
+@connection_options()
 @option("--node", type=node_name, metavar="NAME", help="Of the nodes, check only this one.")
 @option("--this-node", is_flag=True, help="Check this machine and no cluster, by the paths below.")
 @node_path_options
 @output_option()
 def doctor(
-    kubeconfig: Path | None,
     node: str | None,
     this_node: bool,
     kubelet_dir: Path,
@@ -30,6 +31,7 @@ def doctor(
     host_root: Path,
     sysfs_root: Path,
     output: str,
+    **connection: Any,
 ) -> None:
     """Check the cluster and its nodes, and print the fix for each finding. Exits with 1 on an error."""
     if this_node:
@@ -41,9 +43,9 @@ def doctor(
         findings = list(check_node(inventory, host_root, kubelet_dir, cdi_dir))
     else:
         from dra_gpu_driver.doctor.visit import visit_cluster
-        from dra_gpu_driver.kube.api import Api
 
-        findings = merged(visit_cluster(Api(kubeconfig), node))
+        cluster = Connection(**connection)
+        findings = merged(visit_cluster(cluster.api, cluster.driver_namespace, node))
     if output == "json":
         click.echo(json.dumps(list(map(asdict, findings)), indent=2))
     else:
@@ -53,9 +55,9 @@ def doctor(
 
 
 def _print(finding: Finding) -> None:
-    nodes = ", ".join(finding.nodes[:_MAX_NODES_NAMED])
-    if len(finding.nodes) > _MAX_NODES_NAMED:
-        nodes += f" and {len(finding.nodes) - _MAX_NODES_NAMED} more"
+    from dra_gpu_driver.usage.wording import some
+
+    nodes = some(finding.nodes, _MAX_NODES_NAMED)
     level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
     click.echo(f"{level} {finding.check:12} {f'{nodes}: ' if nodes else ''}{finding.text}")
     if finding.fix:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dra_gpu_driver.cli.options import Command, absolute_path, option
+from dra_gpu_driver.cli.options import Command, absolute_path, all_of, option
 
 _PATH: dict[str, Any] = {"type": absolute_path, "metavar": "DIR"}
 
 
 def node_path_options(command: Command) -> Command:
-    options = (
+    return all_of(
         option("--kubelet-dir", default="/var/lib/kubelet", help="The kubelet's root directory.", **_PATH),
         option(
             "--cdi-dir", default="/var/run/cdi", help="Where the container runtime reads CDI specs.", **_PATH
@@ -22,7 +22,4 @@ def node_path_options(command: Command) -> Command:
             "--host-root", default="/", help="Where this process sees the host's root directory.", **_PATH
         ),
         option("--sysfs-root", default="/sys", help="Where this process sees sysfs.", **_PATH),
-    )
-    for add in reversed(options):
-        command = add(command)
-    return command
+    )(command)

@@ -18,6 +18,20 @@ def option(flag: str, *aliases: str, **settings: Any) -> Callable[[Command], Com
     return click.option(flag, *aliases, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
+def all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return decorate
+
+
+def kubeconfig_option() -> Callable[[Command], Command]:
+    help_text = "Else $KUBECONFIG, the pod's service account, or ~/.kube/config."
+    return option("--kubeconfig", type=_kubeconfig, metavar="FILE", help=help_text)
+
+
 def gpus_option(default: str, also: str = "") -> Callable[[Command], Command]:
     return option(
         "--gpus",
@@ -38,6 +52,12 @@ def absolute_path(text: str | Path) -> Path:
     if not text:
         raise ValueError("the path is empty")
     return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+
+
+def _kubeconfig(text: str | Path) -> Path:
+    if not (path := absolute_path(text)).exists():
+        raise ValueError(f"{path} does not exist. Correct the path, or leave it out to use kubectl's.")
+    return path
 
 
 def node_name(text: str) -> str:

@@ -14,6 +14,7 @@ from dra_gpu_driver.publish.slices import Layout
 from dra_gpu_driver.selectors.classes import BARE_PLACEHOLDER, selected_placeholders
 
 _ALL_COMPONENTS = "on the API server, scheduler, controller manager and kubelet"
+_SERVE_TAINT_RULES = "Give the API server --runtime-config=resource.k8s.io/v1alpha3=true."
 _COMPETING_DRIVERS = ("gpu.nvidia.com", "hami-core-gpu.project-hami.io")
 _COMPETING_RESOURCES = ("nvidia.com/gpu", "aliyun.com/gpu-mem", "tencent.com/vcuda-core")
 
@@ -49,25 +50,24 @@ def _check_gates(facts: ClusterFacts) -> Iterator[Finding]:
             "gates", Level.SKIPPED, "The gates are not checked.", "Run this as a cluster administrator."
         )
         return
-    for gate, is_on, loss in (
-        ("DRAConsumableCapacity", facts.layout.sharing, "a request for a share gets a whole GPU"),
+    turn_on = f"Turn it on {_ALL_COMPONENTS}."
+    also = f" {_SERVE_TAINT_RULES} Without that, the 1.34 scheduler then places no pod."
+    for gate, is_on, loss, fix in (
+        ("DRAConsumableCapacity", facts.layout.sharing, "a request for a share gets a whole GPU", turn_on),
         (
             "DRADeviceTaints",
             facts.layout.taints,
             "a sick GPU is taken out of its class instead of being tainted",
+            turn_on + also if facts.lacks_taint_rules else turn_on,
         ),
     ):
         if is_on:
             yield Finding("gates", Level.OK, f"{gate} is on.")
         else:
-            yield Finding(
-                "gates", Level.WARNING, f"{gate} is off, so {loss}.", f"Turn it on {_ALL_COMPONENTS}."
-            )
+            yield Finding("gates", Level.WARNING, f"{gate} is off, so {loss}.", fix)
     if facts.layout.taints and facts.lacks_taint_rules:
         text = "With DRADeviceTaints on, the 1.34 scheduler places no pod until v1alpha3 is served."
-        yield Finding(
-            "gates", Level.ERROR, text, "Give the API server --runtime-config=resource.k8s.io/v1alpha3=true."
-        )
+        yield Finding("gates", Level.ERROR, text, _SERVE_TAINT_RULES)
 
 
 def _check_scheduler(pools: Sequence[Pool], claims: Sequence[Json]) -> Iterator[Finding]:

@@ -25,7 +25,7 @@ class Finding:
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """One for all the nodes that it holds for."""
-    nodes: dict[Finding, list[str]] = defaultdict(list)
+    nodes: dict[Finding, set[str]] = defaultdict(set)
     for finding in findings:
-        nodes[replace(finding, nodes=())] += finding.nodes
+        nodes[replace(finding, nodes=())].update(finding.nodes)
     return [replace(finding, nodes=tuple(sorted(names))) for finding, names in nodes.items()]

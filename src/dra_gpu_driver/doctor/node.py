@@ -67,7 +67,10 @@ def check_runtime(runtime: Runtime, host_root: Path, cdi_dir: Path) -> Iterator[
 
 def _check_gpus(inventory: Inventory) -> Iterator[Finding]:
     if inventory.problem:
-        fix = "Do as that says, and check that nvidia-smi lists every GPU. The plugin then notices by itself."
+        fix = (
+            "Check that nvidia-smi lists every GPU; the plugin then notices by itself. "
+            "If the driver is in another place, set the chart's driverRoot."
+        )
         yield Finding("driver", Level.ERROR, inventory.problem, fix)
     if inventory.gpus:
         libraries = Path(inventory.files.libraries[0].host_path).parent

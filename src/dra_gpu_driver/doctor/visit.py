@@ -1,23 +1,26 @@
 """Gathers what the checks need from a cluster, and asks each plugin for its own node's findings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http import HTTPStatus
 
 from dra_gpu_driver.doctor.cluster import ClusterFacts, check_cluster
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.kube.api import RESOURCE_API, Api, ApiError, minor_version
+from dra_gpu_driver.kube.live_use import proxy_path
+from dra_gpu_driver.kube.sources import PODS, is_forbidden
 from dra_gpu_driver.model.claims import Json
+from dra_gpu_driver.model.cluster.pods import PLUGIN_LABELS, parse_pod
 from dra_gpu_driver.model.cluster.pools import gather_pools, parse_slice
 from dra_gpu_driver.publish.features import Placeholders, choose_layout
 from dra_gpu_driver.publish.slices import Layout
 
-_PLUGIN_PODS = {"labelSelector": "app.kubernetes.io/name=dra-gpu-driver,app.kubernetes.io/component=plugin"}
+_WEBHOOK = "dra-gpu-driver-webhook"
+_WEBHOOK_LABELS = PLUGIN_LABELS | {"app.kubernetes.io/component": "webhook"}
 _PODS_AT_ONCE = 8
 
 
-def visit_cluster(api: Api, only_node: str | None) -> Iterator[Finding]:
+def visit_cluster(api: Api, driver_namespace: str, only_node: str | None) -> Iterator[Finding]:
     version = api.get("/version")
     served = {each["groupVersion"] for group in api.get("/apis")["groups"] for each in group["versions"]}
     if RESOURCE_API.removeprefix("/apis/") not in served:
@@ -25,44 +28,90 @@ def visit_cluster(api: Api, only_node: str | None) -> Iterator[Finding]:
         yield Finding("api", Level.ERROR, text, "Upgrade to 1.34.2 or newer.")
         return
     yield Finding("api", Level.OK, f"Kubernetes {version['gitVersion']} serves resource.k8s.io/v1.")
-    nodes = api.get("/api/v1/nodes")["items"]
+    nodes = list(_items(api, "/api/v1/nodes"))
     if only_node and only_node not in (node["metadata"]["name"] for node in nodes):
         raise ApiError(f"there is no Node {only_node}. Check --node against `kubectl get nodes`.")
     lacks_taint_rules = minor_version(version) == 34 and "resource.k8s.io/v1alpha3" not in served
-    kinds = ("deviceclasses", "resourceslices", "resourceclaims")
-    classes, slices, claims = (api.get(f"{RESOURCE_API}/{kind}")["items"] for kind in kinds)
     facts = ClusterFacts(
-        _layout(api), lacks_taint_rules, classes, gather_pools(map(parse_slice, slices), ()), claims, nodes
+        _layout(api),
+        lacks_taint_rules,
+        list(_items(api, f"{RESOURCE_API}/deviceclasses")),
+        gather_pools(map(parse_slice, _items(api, f"{RESOURCE_API}/resourceslices")), ()),
+        list(_items(api, f"{RESOURCE_API}/resourceclaims")),
+        nodes,
     )
     yield from (each for each in check_cluster(facts) if not only_node or each.nodes in ((), (only_node,)))
+    yield from _visit_webhook(api)
     on_node = {"fieldSelector": f"spec.nodeName={only_node}"} if only_node else {}
-    pods = api.get("/api/v1/pods", _PLUGIN_PODS | on_node)["items"]
+    # Anyone can give a pod the plugin's labels, so only those in the driver's namespace are believed.
+    pods = list(_pods(api, driver_namespace, PLUGIN_LABELS, **on_node))
     if not pods:
-        fix = "Install the chart, and check its nodeSelector."
-        yield Finding("plugin", Level.ERROR, "No plugin pod exists.", fix, (only_node,) if only_node else ())
+        text = f"There is no plugin pod in {driver_namespace}."
+        fix = "Install the chart and check its nodeSelector, or name its namespace with --driver-namespace."
+        yield Finding("plugin", Level.ERROR, text, fix, (only_node,) if only_node else ())
     with ThreadPoolExecutor(_PODS_AT_ONCE) as threads:
         for findings in threads.map(partial(_visit_pod, api), pods):
             yield from findings
+
+
+def _items(api: Api, path: str, **query: str) -> Iterator[Json]:
+    return (item for page in api.pages(path, query) for item in page["items"])
+
+
+def _pods(api: Api, namespace: str, labels: Mapping[str, str], **query: str) -> Iterator[Json]:
+    selector = ",".join(f"{name}={value}" for name, value in labels.items())
+    return _items(api, PODS.path(namespace), labelSelector=selector, **query)
 
 
 def _layout(api: Api) -> Layout | None:
     try:
         return choose_layout(api, "doctor", Placeholders.OFF)
     except ApiError as error:
-        if error.status != HTTPStatus.FORBIDDEN:
+        if not is_forbidden(error):
             raise
         return None
 
 
-def _visit_pod(api: Api, pod: Json) -> list[Finding]:
-    name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
-    here = (pod["spec"].get("nodeName", name),)
-    if not any("running" in each["state"] for each in pod["status"].get("containerStatuses", ())):
+def _visit_webhook(api: Api) -> Iterator[Finding]:
+    try:
+        hooks = api.find(f"/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/{_WEBHOOK}")
+        service = hooks and hooks.get("webhooks") and hooks["webhooks"][0]["clientConfig"].get("service")
+        if not service:
+            return
+        namespace = service["namespace"]
+        is_ready = any(map(_is_ready, _pods(api, namespace, _WEBHOOK_LABELS)))
+    except ApiError as error:
+        if not is_forbidden(error):
+            raise
+        fix = "Run this as a cluster administrator."
+        yield Finding("webhook", Level.SKIPPED, "The webhook is not checked.", fix)
+        return
+    if is_ready:
+        yield Finding("webhook", Level.OK, "The webhook is ready.")
+    else:
+        text = "No pod of the webhook is ready, so every new claim for these drivers is refused."
+        fix = (
+            f"See kubectl describe -n {namespace} deployment/{_WEBHOOK}, and its pods' logs. "
+            "To do without it, set the chart's webhook.enabled=false."
+        )
+        yield Finding("webhook", Level.ERROR, text, fix)
+
+
+def _is_ready(pod: Json) -> bool:
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    # A pod that is ending stays Ready for a while, but its Service has already dropped it.
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+def _visit_pod(api: Api, item: Json) -> list[Finding]:
+    pod = parse_pod(item)
+    name, namespace, here = pod.name, pod.namespace, (pod.node or pod.name,)
+    is_running = any("running" in each["state"] for each in item["status"].get("containerStatuses", ()))
+    if not (is_running and pod.plugin_address):
         fix = f"See kubectl describe pod -n {namespace} {name}, and its log."
         return [Finding("plugin", Level.ERROR, "The plugin is not running.", fix, here)]
-    port = pod["spec"]["containers"][0]["ports"][0]["containerPort"]
     try:
-        page = api.get(f"/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy/doctor")
+        page = api.get(proxy_path(pod, pod.plugin_address[1], "doctor"))
     except ApiError as error:
         fix = f"Run: kubectl exec -n {namespace} {name} -- dra-gpu-driver doctor --this-node"
         return [Finding("plugin", Level.SKIPPED, f"The node is not checked: {error}", fix, here)]

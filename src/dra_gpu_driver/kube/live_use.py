@@ -27,12 +27,15 @@ _AT_ONCE = 8
 Fetch = Callable[[Pod, tuple[str, int]], str]
 
 
+def proxy_path(pod: Pod, port: int, page: str) -> str:
+    return f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}:{port}/proxy/{page}"
+
+
 def through_api_server(api: Api) -> Fetch:
     """Works from anywhere, for a user who may get pods/proxy."""
 
     def fetch(pod: Pod, address: tuple[str, int]) -> str:
-        path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}:{address[1]}/proxy/metrics"
-        return api.text(path, _TIMEOUT_SECONDS)
+        return api.text(proxy_path(pod, address[1], "metrics"), _TIMEOUT_SECONDS)
 
     return fetch
 

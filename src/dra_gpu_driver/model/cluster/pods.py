@@ -9,7 +9,7 @@ from dra_gpu_driver.model.cluster.nodes import NodeSelector, Requirement, parse_
 from dra_gpu_driver.model.cluster.taints import Toleration, parse_tolerations
 
 FAILED_PREPARE = "FailedPrepareDynamicResources"
-_PLUGIN_LABELS = {"app.kubernetes.io/name": "dra-gpu-driver", "app.kubernetes.io/component": "plugin"}
+PLUGIN_LABELS = {"app.kubernetes.io/name": "dra-gpu-driver", "app.kubernetes.io/component": "plugin"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +146,7 @@ def _parse_placement(spec: Json, scheduled: Json) -> Placement:
 
 def _plugin_address(pod: Json) -> tuple[str, int] | None:
     status = pod.get("status", {})
-    if _PLUGIN_LABELS.items() <= pod["metadata"].get("labels", {}).items() and status.get("podIP"):
+    if PLUGIN_LABELS.items() <= pod["metadata"].get("labels", {}).items() and status.get("podIP"):
         for container in pod["spec"]["containers"]:
             for port in container.get("ports", ()):
                 if port.get("name") == "http" and status.get("phase") == "Running":
