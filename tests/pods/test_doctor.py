@@ -108,6 +108,22 @@ def test_on_a_node_a_wrong_driver_root_and_a_live_device_plugin_are_found(lab, p
     assert check("--driver-root=/driver").keys() == {"runtime"}
 
 
+def test_a_node_with_only_cpu_pools_is_checked(lab, tmp_path):
+    flags = (f"--host-root={tmp_path}", f"--sysfs-root={tmp_path}", "--kubelet-dir=/", "--nri-socket=/nri")
+    pools = "--cpu-pools=[{name: a, mode: exclusive, count: 1}]"
+
+    def check(*more):
+        return problems(json.loads(doctor(lab, "--this-node", "-o", "json", *flags, *more).stdout))
+
+    assert check() == {}
+    assert "CDI is not checked" in check(pools)["runtime"]
+    with socket.create_server(str(tmp_path / "nri"), family=socket.AF_UNIX):
+        assert "cpu pools" not in check(pools)
+    assert "NRI does not answer at /nri" in check(pools)["cpu pools"]
+    (tmp_path / "cpu_manager_state").write_text('{"policyName": "static"}')
+    assert "cpuManagerPolicy: none" in check(pools)["cpu pools"]
+
+
 @pytest.mark.parametrize(
     ("runtime", "fix"),
     [

@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 from dra_gpu_driver.cli.cluster_options import Connection, connection_options
-from dra_gpu_driver.cli.node_options import node_path_options
+from dra_gpu_driver.cli.node_options import cpu_pool_options, node_path_options
 from dra_gpu_driver.cli.options import node_name, option, output_option
 from dra_gpu_driver.doctor.findings import Finding, Level, merged
+from dra_gpu_driver.model.cpus import PoolSpec
 
 _COLOURS = {Level.OK: "green", Level.SKIPPED: "blue", Level.WARNING: "yellow", Level.ERROR: "red"}
 _MAX_NODES_NAMED = 5
@@ -21,6 +22,7 @@ _MAX_NODES_NAMED = 5
 @option("--node", type=node_name, metavar="NAME", help="Of the nodes, check only this one.")
 @option("--this-node", is_flag=True, help="Check this machine and no cluster, by the paths below.")
 @node_path_options
+@cpu_pool_options
 @output_option()
 def doctor(
     node: str | None,
@@ -30,17 +32,22 @@ def doctor(
     driver_root: Path | None,
     host_root: Path,
     sysfs_root: Path,
+    cpu_pools: tuple[PoolSpec, ...],
+    nri_socket: Path,
     output: str,
     **connection: Any,
 ) -> None:
     """Check the cluster and its nodes, and print the fix for each finding. Exits with 1 on an error."""
     if this_node:
+        from dra_gpu_driver.doctor.cpus import check_pinning
         from dra_gpu_driver.doctor.node import check_node
         from dra_gpu_driver.hardware.discovery import Discovery
         from dra_gpu_driver.hardware.monitor import take_inventory
 
         inventory = take_inventory(Discovery(driver_root, host_root, sysfs_root))
-        findings = list(check_node(inventory, host_root, kubelet_dir, cdi_dir))
+        findings = list(check_node(inventory, host_root, kubelet_dir, cdi_dir, has_cpu_pools=bool(cpu_pools)))
+        if cpu_pools:
+            findings += check_pinning(host_root, kubelet_dir, nri_socket)
     else:
         from dra_gpu_driver.doctor.visit import visit_cluster
 

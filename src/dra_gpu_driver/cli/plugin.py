@@ -7,10 +7,9 @@ from typing import Any
 
 import click
 
-from dra_gpu_driver.cli.cpu_pools import CpuPools
 from dra_gpu_driver.cli.daemon_options import daemon_options, start_logging
-from dra_gpu_driver.cli.node_options import node_path_options
-from dra_gpu_driver.cli.options import absolute_path, address, node_name, option
+from dra_gpu_driver.cli.node_options import cpu_pool_options, node_path_options
+from dra_gpu_driver.cli.options import address, node_name, option
 
 
 def _xids(text: str) -> frozenset[int]:
@@ -37,19 +36,7 @@ def _xids(text: str) -> frozenset[int]:
     help="What happens to a process that gets past its limit and keeps other shares' memory.",
 )
 @option("--ignore-xids", default="", type=_xids, metavar="N,...", help="More XIDs that leave a GPU healthy.")
-@option(
-    "--cpu-pools",
-    default="",
-    type=CpuPools(),
-    help="A list like [{name: dataplane, mode: exclusive, cpus: 4-11}].",
-)
-@option(
-    "--nri-socket",
-    default="/var/run/nri/nri.sock",
-    type=absolute_path,
-    metavar="FILE",
-    help="The runtime's, for CPU pools.",
-)
+@cpu_pool_options
 @option("--http-address", type=address, metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
 @daemon_options
 def plugin(log_level: str, placeholders: str, **settings: Any) -> None:

@@ -76,7 +76,7 @@ def _check_gpus(inventory: Inventory) -> Iterator[Finding]:
         libraries = Path(inventory.files.libraries[0].host_path).parent
         yield Finding("driver", Level.OK, f"The NVIDIA driver works, from {libraries}.")
     elif not inventory.problem:
-        yield Finding("driver", Level.OK, "There is no NVIDIA GPU, so the plugin is idle.")
+        yield Finding("driver", Level.OK, "There is no NVIDIA GPU.")
     for uuid, fault in inventory.faults.items():
         yield Finding("health", Level.ERROR, f"{uuid} is unhealthy: {fault.reason}.", fault.message)
 

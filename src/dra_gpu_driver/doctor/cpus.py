@@ -1,0 +1,45 @@
+"""What CPU pools need of a node, checked with no plugin to ask."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from dra_gpu_driver.doctor.findings import Finding, Level
+from dra_gpu_driver.hardware.driver_root import on_host
+from dra_gpu_driver.kubelet.sockets import is_abandoned
+
+
+def check_pinning(host_root: Path, kubelet_dir: Path, nri_socket: Path) -> Iterator[Finding]:
+    """`kubelet_dir` and `nri_socket` are as the host sees them."""
+    try:
+        yield _check_nri(host_root, nri_socket)
+        if has_static_policy(host_root, kubelet_dir):
+            yield Finding(
+                "cpu pools",
+                Level.ERROR,
+                "The kubelet's static CPU policy is on, and would move containers back.",
+                "Set cpuManagerPolicy: none, delete its cpu_manager_state, and restart it.",
+            )
+    except PermissionError as error:
+        text = f"They are not checked in full: {error}."
+        yield Finding("cpu pools", Level.SKIPPED, text, "Run this as root on the node.")
+
+
+def has_static_policy(host_root: Path, kubelet_dir: Path) -> bool:
+    with suppress(FileNotFoundError, ValueError):
+        state = json.loads(on_host(host_root, kubelet_dir / "cpu_manager_state").read_bytes())
+        return bool(state.get("policyName") == "static")
+    return False
+
+
+def _check_nri(host_root: Path, nri_socket: Path) -> Finding:
+    socket = on_host(host_root, nri_socket)
+    if socket.is_socket() and not is_abandoned(socket):
+        return Finding("cpu pools", Level.OK, f"NRI listens at {nri_socket}.")
+    return Finding(
+        "cpu pools",
+        Level.ERROR,
+        f"NRI does not answer at {nri_socket}, so no container can be pinned.",
+        'For containerd 1.7, set disable = false under [plugins."io.containerd.nri.v1.nri"], and restart it.',
+    )
