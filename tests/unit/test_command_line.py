@@ -3,8 +3,11 @@
 import os
 import subprocess
 
+import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
+
+from dra_gpu_driver.cli.main import command_first
 
 from support.plugin import COMMAND
 
@@ -37,3 +40,24 @@ def test_the_dashboard_asks_for_no_pass_phrase(tmp_path):
 
     assert "its unencrypted key" in said
     assert "pass phrase" not in said
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("", "status"),
+        ("--help", "--help"),
+        ("why status", "why status"),
+        ("-n default why share", "why -n default share"),
+        ("--context x doctor", "doctor --context x"),
+        ("--context=x doctor --node lab", "doctor --context=x --node lab"),
+        ("--this-node doctor", "doctor --this-node"),
+        ("--node lab", "status --node lab"),
+        ("--context lab -n demo why share", "why --context lab -n demo share"),
+        ("-An demo", "status -An demo"),
+        ("-nadmin why share", "why -nadmin share"),
+        ("-A status", "status -A"),
+    ],
+)
+def test_flags_may_come_before_the_command(typed, meant):
+    assert command_first(typed.split()) == meant.split()

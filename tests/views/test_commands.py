@@ -191,6 +191,7 @@ def test_watch_prints_again_at_a_change(lab):
     ("arguments", "words"),
     [
         (["why", "absent"], "no pod absent in namespace default. Name its namespace with -n"),
+        (["-n", "team-a", "why", "absent"], "no pod absent in namespace team-a"),
         (["why", "../nodes"], "cannot be a pod's name"),
         (["why", "waits", "-n", "team-a", "--node=absent"], "no node absent"),
         (["status", "-n", "a/b"], "cannot be a namespace's name"),

@@ -23,14 +23,17 @@ _COMMANDS = (
 )
 
 
+def _load(name: str) -> click.Command:
+    command: click.Command = getattr(import_module(f"{__package__}.{name}"), name)
+    return command
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return (
-            getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
-        )
+        return _load(cmd_name) if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -52,7 +55,27 @@ def main() -> None:
 
 def kubectl_gpu() -> None:
     """`kubectl gpu`: the same commands, and `status` where none is named."""
-    arguments = sys.argv[1:]
-    if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")):
-        arguments.insert(0, "status")
-    main(arguments, prog_name="kubectl gpu")
+    main(command_first(sys.argv[1:]), prog_name="kubectl gpu")
+
+
+def command_first(arguments: list[str]) -> list[str]:
+    """As with kubectl, flags may come before the command."""
+    if arguments and (not arguments[0].startswith("-") or arguments[0] in ("-h", "--help", "--version")):
+        return arguments
+    for at, word in enumerate(arguments):
+        # In `--node lab`, the word is a value.
+        if word in _COMMANDS and not _awaits_value(arguments[at - 1], word):
+            return [word, *arguments[:at], *arguments[at + 1 :]]
+    return ["status", *arguments]
+
+
+def _awaits_value(flag: str, command: str) -> bool:
+    options = (each for name in ("status", command) for each in _load(name).params)
+    valued = {
+        name for each in options if isinstance(each, click.Option) and not each.is_flag for name in each.opts
+    }
+    if flag.startswith("--") or not flag.startswith("-"):
+        return flag in valued
+    # Short flags can be joined, as in -An. What follows the first that takes a value is that value.
+    takers = (at for at, letter in enumerate(flag) if f"-{letter}" in valued)
+    return next(takers, None) == len(flag) - 1
