@@ -36,7 +36,7 @@ def test_a_fatal_xid_is_told_everywhere_and_clears_once_the_gpu_is_reset(plugin)
     claim = plugin.start_and_publish().claim("tenant", plugin.share(1))
     plugin.prepare(claim)
     stream = plugin.health()
-    with pytest.raises(Exception, match="in use by another client"):
+    with pytest.raises(Exception, match=r"in use by another client.*dra.internal/maintenance=true"):
         plugin.board(1).reset()
 
     plugin.board(1).raise_xid(48)

@@ -1,7 +1,10 @@
 """What the commands say and do before they reach a cluster."""
 
+import json
 import os
+import socket
 import subprocess
+import sys
 
 import pytest
 import trustme
@@ -61,3 +64,50 @@ def test_the_dashboard_asks_for_no_pass_phrase(tmp_path):
 )
 def test_flags_may_come_before_the_command(typed, meant):
     assert command_first(typed.split()) == meant.split()
+
+
+@pytest.fixture
+def kubeconfig(tmp_path):
+    """Its server's port is held, and nothing listens there."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": f"https://127.0.0.1:{held.getsockname()[1]}"}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "current-context": "c",
+        }
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        yield str(tmp_path / "kubeconfig")
+
+
+@pytest.mark.parametrize("command", ["status", "doctor"])
+def test_a_cluster_that_cannot_be_found_names_the_fix(kubeconfig, command):
+    wrong_context = refusal(command, "--context=nope", KUBECONFIG=kubeconfig)
+
+    assert "no context nope" in wrong_context
+    assert "kubectl config get-contexts" in wrong_context
+    assert "nope does not exist" in refusal(command, "--kubeconfig=nope")
+    assert "lab run" in refusal(command)
+
+
+def test_a_dead_api_server_names_the_fix(kubeconfig):
+    said = refusal("status", KUBECONFIG=kubeconfig)
+
+    assert "Connection refused. Check that it runs" in said
+    assert "HTTPSConnection" not in said
+
+
+def test_the_lab_says_that_its_packages_are_missing(tmp_path):
+    without = "import sys; sys.modules['rich'] = None; from dra_gpu_driver.cli.main import main; main()"
+
+    assert "pipx install" in refusal(
+        "lab", "up", f"--lab-dir={tmp_path}", command=[sys.executable, "-c", without]
+    )
+
+
+@pytest.mark.parametrize("group", [[], ["lab"]])
+def test_no_summary_is_cut_short(group):
+    commands = subprocess.check_output([*COMMAND, *group, "--help"], text=True).partition("Commands:")[2]
+
+    assert commands
+    assert "..." not in commands

@@ -92,6 +92,8 @@ def test_a_file_as_people_save_it(config, saved):
         ("slots: [1]\n", "line 1: slots needs one plain value"),
         ("slots=8\n", "line 1: expected a setting such as"),
         ("slots: 8\n\tplaceholders: on\n", "(?s)is not YAML.*line 2"),
+        ("slots:\N{NO-BREAK SPACE}8\nplaceholders: on\n", "no-break spaces"),
+        ("slots:\N{NO-BREAK SPACE}8\n", "no-break spaces"),
         (CLEAN.encode("cp1252"), "is not YAML in UTF-8"),
         pytest.param("a: " + "[" * 5000, "nested too deeply", id="deep"),
         pytest.param("#" * 70_000, "is over 64 KiB", id="large"),

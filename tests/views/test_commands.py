@@ -190,7 +190,7 @@ def test_watch_prints_again_at_a_change(lab):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["why", "absent"], "no pod absent in namespace default. Name its namespace with -n"),
+        (["why", "absent"], "no pod absent in namespace default. Check its name and namespace"),
         (["-n", "team-a", "why", "absent"], "no pod absent in namespace team-a"),
         (["why", "../nodes"], "cannot be a pod's name"),
         (["why", "waits", "-n", "team-a", "--node=absent"], "no node absent"),

@@ -7,6 +7,8 @@ from pathlib import Path
 import click
 import yaml
 
+from dra_gpu_driver.model.errors import yaml_hint
+
 _MAX_BYTES = 64 * 1024
 _NULL = "tag:yaml.org,2002:null"
 
@@ -55,7 +57,9 @@ def compose(content: bytes, source: str) -> list[yaml.Node]:
     try:
         return [document for document in yaml.compose_all(content, yaml.SafeLoader) if document.tag != _NULL]
     except yaml.YAMLError as error:
-        raise click.BadParameter(f"{source} is not YAML in UTF-8: {error}") from None
+        raise click.BadParameter(
+            f"{source} is not YAML in UTF-8: {error}\n{_hint(content)}".strip()
+        ) from None
     except RecursionError:
         raise click.BadParameter(
             f"{source} is nested too deeply. Settings are lines like `slots: 8`."
@@ -68,8 +72,14 @@ def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
     for document in compose(content, str(path)):
         if not isinstance(document, yaml.MappingNode):
             line = document.start_mark.line + 1
-            raise click.BadParameter(f"{path}, line {line}: expected a setting such as `slots: 8`.")
+            raise click.BadParameter(
+                f"{path}, line {line}: expected a setting such as `slots: 8`. {_hint(content)}".strip()
+            )
         yield from document.value
+
+
+def _hint(content: bytes) -> str:
+    return yaml_hint(content.decode(errors="replace"))
 
 
 def _camel_case(name: str) -> str:

@@ -19,7 +19,7 @@ def _memory_sizes(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-@click.command()
+@click.command(short_help="Rewrite other systems' manifests as claims.")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path))
 @option("--in-place", is_flag=True, help="Replace FILE instead of printing the result.")
 @gpushare_unit_option()

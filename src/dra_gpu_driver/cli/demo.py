@@ -9,7 +9,7 @@ from dra_gpu_driver.cli.options import output_option
 from dra_gpu_driver.model.quantity import MIB
 
 
-@click.command()
+@click.command(short_help="Run example pods in a temporary lab.")
 @output_option()
 def demo(output: str) -> None:
     """Run real pods in a lab of their own, and show what each container saw."""

@@ -17,7 +17,7 @@ _COLOURS = {Level.OK: "green", Level.SKIPPED: "blue", Level.WARNING: "yellow", L
 _MAX_NODES_NAMED = 5
 
 
-@click.command()
+@click.command(short_help="Check the cluster and its nodes, and name each fix.")
 @connection_options()
 @option("--node", type=node_name, metavar="NAME", help="Of the nodes, check only this one.")
 @option("--this-node", is_flag=True, help="Check this machine and no cluster, by the paths below.")

@@ -25,7 +25,7 @@ def _lab_dir_option() -> Callable[[Command], Command]:
     return option("--lab-dir", type=absolute_path, metavar="DIR", callback=as_lab_dir, help=help_text)
 
 
-@click.group()
+@click.group(short_help="Run a one-node Kubernetes with simulated GPUs.")
 def lab() -> None:
     """A real one-node Kubernetes on this machine, with simulated GPUs."""
 
@@ -56,7 +56,7 @@ def up(gpus: str, stock: bool, no_plugin: bool, lab_dir: "LabDir", output: str) 
         click.echo(f"Its dashboard is at {dashboard}")
 
 
-@lab.command(context_settings={"allow_interspersed_args": False})
+@lab.command(short_help="Run a command against the lab.", context_settings={"allow_interspersed_args": False})
 @option("--on-node", is_flag=True, help="Run as the node's root, with its files, processes and network.")
 @_lab_dir_option()
 @click.argument("command", nargs=-1, required=True)
@@ -81,7 +81,7 @@ def down(lab_dir: "LabDir") -> None:
     click.echo("The lab is down." if lifecycle.down(lab_dir) else "No lab was running.")
 
 
-@lab.command()
+@lab.command(short_help="Make a simulated GPU fail or recover.")
 @option("--gpu", default=0, type=click.IntRange(0), help="Its number, as in /dev/nvidiaN.")
 @_lab_dir_option()
 @click.argument("what", metavar="FAULT")

@@ -42,6 +42,13 @@ class _Commands(click.Group):
             raise
         except (DriverError, OSError) as error:
             raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            if ctx.invoked_subcommand not in ("lab", "demo"):
+                raise
+            raise click.ClickException(
+                f"the lab needs the module {error.name}, and the container image leaves the lab's out. "
+                "Run `pipx install .` in a clone, and start the lab with that command."
+            ) from error
 
 
 @click.group(

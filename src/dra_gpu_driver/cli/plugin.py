@@ -19,7 +19,7 @@ def _xids(text: str) -> frozenset[int]:
     return frozenset(map(int, codes))
 
 
-@click.command()
+@click.command(short_help="Run the node daemon.")
 @option("--node-name", required=True, type=node_name, metavar="NAME", help="This node's name.")
 @node_path_options
 @option("--slots", default=16, type=click.IntRange(1, 1024), help="The most shares that one GPU holds.")

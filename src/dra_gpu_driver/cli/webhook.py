@@ -22,7 +22,7 @@ def _namespace(text: str) -> str:
     return text
 
 
-@click.command()
+@click.command(short_help="Run the admission server.")
 @option("--address", default=":8443", type=address, metavar="[HOST]:PORT", help="Where to serve HTTPS.")
 @option("--tls-cert", required=True, type=FILE, help="The certificate, as PEM. Read again when it changes.")
 @option("--tls-key", required=True, type=FILE, help="Its key.")

@@ -16,7 +16,7 @@ def _pod_name(text: str) -> str:
     return name
 
 
-@click.command()
+@click.command(short_help="Explain why a pod waits, or show what it holds.")
 @click.argument("pod", type=_pod_name)
 @option("--node", type=node_name, metavar="NAME", help="Show the findings on this node only.")
 @report_options()

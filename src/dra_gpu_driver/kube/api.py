@@ -195,7 +195,12 @@ class Api:
             yield
         except (urllib3.exceptions.HTTPError, json.JSONDecodeError, UnicodeDecodeError) as error:
             cause = getattr(error, "reason", error)
-            raise ApiError(f"no answer from the API server at {self._configuration.host}: {cause}") from error
+            # urllib3 wraps the system's plain reason in text about its own objects.
+            cause = getattr(cause, "__cause__", None) or cause
+            raise ApiError(
+                f"no answer from the API server at {self._configuration.host}: {cause}. "
+                "Check that it runs, and that this is its address."
+            ) from error
 
 
 @contextmanager
@@ -247,9 +252,23 @@ def _load_configuration(kubeconfig: Path | None, context: str | None) -> Configu
         else:
             load_kube_config(kubeconfig and str(kubeconfig), context, configuration, persist_config=False)
     except (ConfigException, OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
-        source = "the pod's service account" if in_pod else kubeconfig or "$KUBECONFIG or ~/.kube/config"
-        raise DriverError(
-            f"cannot read the cluster's address and credentials from {source}: {error}\n"
-            "Name a working file with --kubeconfig."
-        ) from error
+        raise DriverError(_explain_configuration(error, kubeconfig, context)) from error
     return configuration
+
+
+def _explain_configuration(error: Exception, kubeconfig: Path | None, context: str | None) -> str:
+    files = str(kubeconfig or kube_config.KUBE_CONFIG_DEFAULT_LOCATION)
+    if runs_in_pod(kubeconfig):
+        files = "the pod's service account"
+    elif not any(Path(file).expanduser().exists() for file in files.split(os.pathsep) if file):
+        return (
+            f"there is no kubeconfig at {files or '$KUBECONFIG'}. Name one with --kubeconfig or $KUBECONFIG. "
+            "For the lab, put `dra-gpu-driver lab run` before the command."
+        )
+    # The package has one type of exception for every mistake.
+    elif context and f"name {context} in " in str(error) and "contexts list" in str(error):
+        return f"there is no context {context} in {files}. `kubectl config get-contexts` lists them."
+    return (
+        f"cannot read the cluster's address and credentials from {files}: {error}\n"
+        "Name a working file with --kubeconfig."
+    )

@@ -36,7 +36,10 @@ def read_snapshot(api: Api, namespace: str) -> Snapshot:
 def read_pod(api: Api, namespace: str, name: str) -> Pod:
     """Any pod, also one that uses no device."""
     if (pod := api.find(f"{PODS.path(namespace)}/{name}")) is None:
-        raise DriverError(f"there is no pod {name} in namespace {namespace}. Name its namespace with -n.")
+        raise DriverError(
+            f"there is no pod {name} in namespace {namespace}. "
+            "Check its name and namespace (-n) against `kubectl get pods -A`."
+        )
     return parse_pod(pod)
 
 

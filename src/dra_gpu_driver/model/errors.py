@@ -2,6 +2,13 @@
 
 import enum
 
+_YAML_HINTS = {
+    "{{": "A Helm template must be rendered first.",
+    "\N{NO-BREAK SPACE}": "It has no-break spaces, as text from a web page does. Replace them with spaces.",
+    "\t": "Indent with spaces, not tabs.",
+    "```": "Remove the Markdown fence.",
+}
+
 
 class DriverError(Exception):
     """Shown to the user as it is, with no traceback."""
@@ -34,3 +41,8 @@ class ClaimError(DriverError):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+def yaml_hint(text: str) -> str:
+    """The likely fix for text that does not parse, if it has a usual mistake."""
+    return next((hint for sign, hint in _YAML_HINTS.items() if sign in text), "")

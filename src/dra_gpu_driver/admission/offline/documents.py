@@ -14,6 +14,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from dra_gpu_driver.admission.facts import RefusalError
 from dra_gpu_driver.admission.offline.comments import Comments
 from dra_gpu_driver.admission.offline.graft import fresh, graft
+from dra_gpu_driver.model.errors import yaml_hint
 
 # YAML forbids this at the start of a line of content, and kubectl splits files in the same way.
 _SEPARATOR = re.compile(r"^(---(?:[ \t]+#.*|[ \t]*)(?:\n|\Z))", re.MULTILINE)
@@ -21,12 +22,6 @@ _LEADING_COMMENTS = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")
 _FIRST_NESTED = r"^( *)[^\s#-][^\n#]*: *(?:#.*)?\n(?: *(?:#.*)?\n)*\1"
 _MAPPING_INDENT = re.compile(_FIRST_NESTED + r"( +)[^\s#-]", re.MULTILINE)
 _DASH_INDENT = re.compile(_FIRST_NESTED + r"( *)- ", re.MULTILINE)
-_HINTS = {
-    "{{": "A Helm template must be rendered first.",
-    "\N{NO-BREAK SPACE}": "It has no-break spaces, as text from a web page does. Replace them with spaces.",
-    "\t": "Indent with spaces, not tabs.",
-    "```": "Remove the Markdown fence.",
-}
 _MAX_DEPTH = 64
 _MAX_VALUES = 500_000
 
@@ -80,7 +75,7 @@ class Document:
     def _describe(self, error: Exception) -> str:
         if not (isinstance(error, MarkedYAMLError) and error.problem_mark):
             return str(error).partition("\n")[0]
-        hint = next((hint for sign, hint in _HINTS.items() if sign in self.text), "")
+        hint = yaml_hint(self.text)
         return f"{str(error.problem)[:200]} on line {self.line + error.problem_mark.line}. {hint}".strip()
 
 

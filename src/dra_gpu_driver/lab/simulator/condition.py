@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dra_gpu_driver.lab.simulator.profiles import MIG_MEMORY_EIGHTHS, Profile
 from dra_gpu_driver.model.errors import DriverError
+from dra_gpu_driver.model.labels import MAINTENANCE_LABEL
 
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
 _FUTEX_WAKE = 1
@@ -109,7 +110,8 @@ class Board:
                 fcntl.flock(control, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise DriverError(
-                    f"GPU {self._minor} is in use by another client. End it, or try again."
+                    f"GPU {self._minor} is in use by another client. End it, or try again. "
+                    f"The plugin lets go while its node has the label {MAINTENANCE_LABEL}=true."
                 ) from None
             yield
 
