@@ -88,6 +88,7 @@ def test_a_careless_class_an_incomplete_pool_and_a_rival_are_found(space, lab):
     assert "incomplete" in found["slices"]
     assert "A device plugin offers nvidia.com/gpu" in found["competitors"]
     assert "Upgrade to 1.34.2" in found["kubelet"]
+    assert "NVIDIA A10" in lab.kubectl("gpu")  # the slice with no devices does not stop the views
 
 
 def test_on_a_node_a_wrong_driver_root_and_a_live_device_plugin_are_found(lab, plugin):

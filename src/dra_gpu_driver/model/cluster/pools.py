@@ -117,7 +117,7 @@ def parse_slice(resource_slice: Json) -> Slice:
     spec = resource_slice["spec"]
     driver, pool = sys.intern(spec["driver"]), spec["pool"]
     offers: list[Offer] = []
-    for device in spec.get("devices", ()):
+    for device in spec.get("devices") or ():  # null in an empty slice
         # A slice's placeholders are all alike, and four times as many as its GPUs. One stands for them.
         repeats = offers and offers[-1].is_placeholder
         if not (repeats and device.get("attributes", {}).get("type") == {"string": DeviceType.PLACEHOLDER}):
