@@ -1,6 +1,7 @@
 """The lab runs the chart's own DaemonSet, so every other test in this directory tests the chart too."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -31,6 +32,8 @@ def test_its_versions_are_the_packages():
     chart = yaml.safe_load((REPOSITORY / "deploy/chart/Chart.yaml").read_text())
 
     assert chart["version"] == chart["appVersion"] == version
+    for page in ("README.md", "docs/install.md", "deploy/Containerfile"):
+        assert set(re.findall(r"REGISTRY/dra-gpu-driver:(\S+)", (REPOSITORY / page).read_text())) == {version}
 
 
 @pytest.mark.parametrize("file", sorted(REPOSITORY.glob("deviceclasses/*.yaml")), ids=lambda file: file.stem)
@@ -132,3 +135,8 @@ def test_the_webhook_can_use_a_certificate_of_your_own(lab):
     for kind in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"):
         assert rendered[kind]["metadata"]["annotations"] == {"a": "b"}
         assert {hook["clientConfig"]["caBundle"] for hook in rendered[kind]["webhooks"]} == {"cGVt"}
+
+
+def test_the_viewer_role_exists_without_the_dashboard(lab):
+    assert "dashboard" not in lab.kubectl("get", "clusterroles", "--output=name")
+    assert lab.get("clusterrole/dra-gpu-driver-viewer")["rules"]
