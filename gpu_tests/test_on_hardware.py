@@ -124,6 +124,18 @@ def test_compute_side_by_side(gpu):
 
 
 @needs("torch")
+def test_the_processes_of_a_share_have_one_ceiling(gpu):
+    alone, share = gpu.run(None, "multiply", False, 1), gpu.share(4096, 50)
+    tenants = [gpu.start(share, "multiply", False, 12, 4096, 6) for _ in range(3)]
+
+    received = sum(100 * tenant.result() / alone for tenant in tenants)
+
+    print(received)
+    # They lose some of it to switching between them.
+    assert 35 < received < 55
+
+
+@needs("torch")
 def test_a_light_neighbour_does_not_lift_the_ceiling(gpu):
     alone = {size: gpu.run(None, "multiply", False, 1, size) for size in (4096, 1024)}
     gpu.start(None, "run_briefly_and_often").result()

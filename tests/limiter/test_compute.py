@@ -56,7 +56,7 @@ def test_the_processes_of_a_share_have_one_ceiling(node):
     tenants = [node.tenant(share) for _ in range(3)]
 
     for tenant in tenants:
-        tenant.send("busy_percent(kernel, 2, 6)")
+        tenant.send("busy_percent(kernel, 2, 4) and busy_percent(kernel, 2, 6)")
 
     assert held_to(30, sum(tenant.reply() for tenant in tenants))
 
@@ -72,9 +72,11 @@ def test_time_that_a_neighbour_takes_is_not_charged(node, launcher):
     assert held_to(15, tenant("busy_percent(synchronized, 8, 12)"))
 
 
-def test_a_light_neighbour_does_not_lift_the_ceiling(node):
+@pytest.mark.parametrize("is_sibling", [False, True], ids=["of another share", "of the same share"])
+def test_a_light_neighbour_does_not_lift_the_ceiling(node, is_sibling):
     """NVML puts the share's work down to whoever ran last, which is mostly the neighbour."""
-    tenant, neighbour = node.tenant(node.grant(1024, compute=25)), node.outsider()
+    share = node.grant(1024, compute=25)
+    tenant, neighbour = node.tenant(share), node.tenant(share) if is_sibling else node.outsider()
     neighbour.send("[(run(), time.sleep(0.002)) for run in [synchronized(0.02)] * 100_000]")
     tenant("busy_percent(synchronized, 4, 5)")
 

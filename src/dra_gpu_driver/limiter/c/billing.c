@@ -61,6 +61,8 @@ static void compare_with_nvml(struct bill *bill, uint64_t length_ns) {
     bill->discount += (within(wanted, 0, MOST_DISCOUNT) - bill->discount) / 2;
 }
 
+static double discount_now(const struct bill *bill) { return within(bill->discount, 0, bill->most_discount); }
+
 /*
  * A sample of an idle GPU goes to the process that ran last, so a neighbour that often runs briefly takes nearly
  * all of them. But it can hardly have had more of this process's time than it had of the rest.
@@ -69,9 +71,19 @@ static double neighbours_part(double gpu_busy, double own_busy) {
     return gpu_busy >= FULL ? 1 : gpu_busy > own_busy ? (gpu_busy - own_busy) / (1 - own_busy) : 0;
 }
 
-static void start_window(struct bill *bill, const struct gpu *gpu, uint64_t length_ns) {
+/*
+ * A share's processes wake together, so they run in each other's time and hardly outside it. But a share that is
+ * held back has paid for its whole percent, and cannot have run for longer than the GPU did.
+ */
+static double siblings_part(const struct bill *bill, struct gpu *gpu, double gpu_busy) {
+    bool has_siblings = ledgers_used_bytes(gpu) > held_bytes(gpu);
+    return has_siblings && gpu_busy > 0 ? 1 - (1 - discount_now(bill)) * gpu_busy * 100 / gpu->percent : 0;
+}
+
+static void start_window(struct bill *bill, struct gpu *gpu, uint64_t length_ns) {
     struct load load = nvml_load(gpu, length_ns);
-    bill->most_discount = neighbours_part(load.busy, (double)bill->window_ns / (double)length_ns);
+    double neighbours = neighbours_part(load.busy, (double)bill->window_ns / (double)length_ns);
+    bill->most_discount = within(siblings_part(bill, gpu, load.busy), neighbours, 1);
     bill->window_start_ns += length_ns;
     if (!bill->sample_period_ns)
         bill->asked_at_ns = bill->window_start_ns;
@@ -80,15 +92,15 @@ static void start_window(struct bill *bill, const struct gpu *gpu, uint64_t leng
     bill->unanswered = false;
 }
 
-uint64_t time_to_pay(struct bill *bill, const struct gpu *gpu, struct span busy) {
+uint64_t time_to_pay(struct bill *bill, struct gpu *gpu, struct span busy) {
     uint64_t unpaid = not_yet_paid(bill, busy), length_ns = now_ns(CLOCK_MONOTONIC) - bill->window_start_ns;
     bill->window_ns += unpaid;
     if (length_ns > WINDOW_NS) {
         compare_with_nvml(bill, length_ns);
         start_window(bill, gpu, length_ns);
     }
-    double discount = within(bill->discount, 0, bill->most_discount);
-    uint64_t taken_off = smaller((uint64_t)((double)unpaid * discount), (uint64_t)later(bill->overcharged_ns, 0));
+    uint64_t taken_off =
+        smaller((uint64_t)((double)unpaid * discount_now(bill)), (uint64_t)later(bill->overcharged_ns, 0));
     bill->overcharged_ns -= (int64_t)taken_off;
     return unpaid - taken_off;
 }

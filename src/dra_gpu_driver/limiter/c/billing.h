@@ -22,6 +22,6 @@ struct bill {
 
 /* Call it often while work is under way. */
 void follow_samples(struct bill *bill, const struct gpu *gpu);
-uint64_t time_to_pay(struct bill *bill, const struct gpu *gpu, struct span busy);
+uint64_t time_to_pay(struct bill *bill, struct gpu *gpu, struct span busy);
 
 #pragma GCC visibility pop
