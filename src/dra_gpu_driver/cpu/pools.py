@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dra_gpu_driver.cpu.choice import choose_cores
 from dra_gpu_driver.cpu.topology import Core
 from dra_gpu_driver.model.cpus import CPU, Mode, PoolSpec, format_cpus
-from dra_gpu_driver.model.devices import Attribute, Device
+from dra_gpu_driver.model.devices import NUMA_ATTRIBUTE, Attribute, Device
 from dra_gpu_driver.model.errors import DriverError
 
 
@@ -32,7 +32,7 @@ class PoolPart:
             "type": self.mode.value,
             "pool": self.pool,
             "threadsPerCore": max(len(core.cpus) for core in self.cores),
-            "resource.kubernetes.io/numaNode": self.numa_node,
+            NUMA_ATTRIBUTE: self.numa_node,
         }
         is_shared = self.mode is Mode.SHARED
         capacity = {CPU: len(self.cpus if is_shared else self.cores)}

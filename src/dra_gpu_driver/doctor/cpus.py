@@ -9,18 +9,19 @@ from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.hardware.driver_root import on_host
 from dra_gpu_driver.kubelet.sockets import is_abandoned
 
+STATIC_POLICY_FIX = "Set cpuManagerPolicy: none, delete its cpu_manager_state, and restart it."
+NRI_FIX = (
+    'For containerd 1.7, set disable = false under [plugins."io.containerd.nri.v1.nri"], and restart it.'
+)
+
 
 def check_pinning(host_root: Path, kubelet_dir: Path, nri_socket: Path) -> Iterator[Finding]:
     """`kubelet_dir` and `nri_socket` are as the host sees them."""
     try:
         yield _check_nri(host_root, nri_socket)
         if has_static_policy(host_root, kubelet_dir):
-            yield Finding(
-                "cpu pools",
-                Level.ERROR,
-                "The kubelet's static CPU policy is on, and would move containers back.",
-                "Set cpuManagerPolicy: none, delete its cpu_manager_state, and restart it.",
-            )
+            text = "The kubelet's static CPU policy is on, and would move containers back."
+            yield Finding("cpu pools", Level.ERROR, text, STATIC_POLICY_FIX)
     except PermissionError as error:
         text = f"They are not checked in full: {error}."
         yield Finding("cpu pools", Level.SKIPPED, text, "Run this as root on the node.")
@@ -37,9 +38,5 @@ def _check_nri(host_root: Path, nri_socket: Path) -> Finding:
     socket = on_host(host_root, nri_socket)
     if socket.is_socket() and not is_abandoned(socket):
         return Finding("cpu pools", Level.OK, f"NRI listens at {nri_socket}.")
-    return Finding(
-        "cpu pools",
-        Level.ERROR,
-        f"NRI does not answer at {nri_socket}, so no container can be pinned.",
-        'For containerd 1.7, set disable = false under [plugins."io.containerd.nri.v1.nri"], and restart it.',
-    )
+    text = f"NRI does not answer at {nri_socket}, so no container can be pinned."
+    return Finding("cpu pools", Level.ERROR, text, NRI_FIX)

@@ -1,10 +1,8 @@
 """The CPU driver: joins the pools to slices and claims, and keeps the NRI plugin connected."""
 
-import json
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NoReturn
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -16,6 +14,7 @@ from dra_gpu_driver.cpu.pinning import Machine
 from dra_gpu_driver.cpu.pools import PoolPart, resolve_pools
 from dra_gpu_driver.cpu.provider import CpuProvider
 from dra_gpu_driver.cpu.topology import read_cores, read_online
+from dra_gpu_driver.doctor.cpus import NRI_FIX, STATIC_POLICY_FIX, has_static_policy
 from dra_gpu_driver.hardware.driver_root import on_host
 from dra_gpu_driver.model.cpus import CPU_DRIVER_NAME, CpuGrant, Mode
 from dra_gpu_driver.model.devices import Device
@@ -29,10 +28,6 @@ _RECONNECT_SECONDS = 0.25
 # A runtime that restarts is back within this, and the pools then need not leave their slices.
 _OUTAGE_SECONDS = 10
 _CHECK_SECONDS = 2
-_STATIC_POLICY = (
-    "the kubelet's static CPU policy is on, and would move containers back. Set cpuManagerPolicy: none, "
-    "delete its cpu_manager_state, and restart it."
-)
 _SHARING_IS_OFF = (
     "they need the feature gate DRAConsumableCapacity. Turn it on in all of the cluster's components."
 )
@@ -129,19 +124,12 @@ class CpuDriver(Collector):
         if not self._parts:
             return self._settings_error
         if self._is_static:
-            return _STATIC_POLICY
+            return f"the kubelet's static CPU policy is on. {STATIC_POLICY_FIX}"
         if lost_at is not None and time.monotonic() - lost_at > _OUTAGE_SECONDS:
             return (
-                f"NRI does not answer at {self._around.settings.nri_socket} ({self._link_error}). "
-                'For containerd 1.7, set disable = false under [plugins."io.containerd.nri.v1.nri"].'
+                f"NRI does not answer at {self._around.settings.nri_socket} ({self._link_error}). {NRI_FIX}"
             )
         return _SHARING_IS_OFF if layout and not layout.sharing else None
 
     def _has_static_policy(self) -> bool:
-        settings = self._around.settings
-        with suppress(OSError, ValueError):
-            state = json.loads(
-                on_host(settings.host_root, settings.kubelet_dir / "cpu_manager_state").read_bytes()
-            )
-            return bool(state.get("policyName") == "static")
-        return False
+        return has_static_policy(self._around.settings.host_root, self._around.settings.kubelet_dir)

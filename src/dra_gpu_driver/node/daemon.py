@@ -137,7 +137,7 @@ class Daemon:
             )
         )
         if self._cpus and self._cpus.problem:
-            findings.append(Finding("cpu pools", Level.ERROR, self._cpus.problem, "Do as that says."))
+            findings.append(Finding("cpu pools", Level.ERROR, self._cpus.problem))
         elif settings.cpu_pools:
             findings.append(Finding("cpu pools", Level.OK, "They are offered, and NRI pins containers."))
         if (problem := self._readiness()) not in (None, self._gpus.inventory.problem):
