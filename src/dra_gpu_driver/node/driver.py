@@ -116,8 +116,9 @@ class NodeDriver(Generic[G]):
         with self._keeping:
             if self._provider:
                 self._keeper.check(self._provider)
-            for pattern in self._around.settings.sockets(self._name, "*"):
-                remove_abandoned_sockets(pattern)
+            patterns = self._around.settings.sockets(self._name, "*")
+            for pattern, own in zip(patterns, self._sockets, strict=True):
+                remove_abandoned_sockets(pattern, own)
         self.publisher.refresh()
 
     def liveness(self) -> str | None:

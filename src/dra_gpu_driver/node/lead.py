@@ -32,8 +32,9 @@ class Lead:
         self.is_ours = True
 
 
-def remove_abandoned_sockets(pattern: Path) -> None:
-    for socket in pattern.parent.glob(pattern.name):
+def remove_abandoned_sockets(pattern: Path, own: Path) -> None:
+    """`own` is not probed: accepting that connection would be much of what an idle plugin does."""
+    for socket in set(pattern.parent.glob(pattern.name)) - {own}:
         with suppress(OSError):
             if time.time() - socket.stat().st_mtime > _SETTLED_SECONDS and is_abandoned(socket):
                 socket.unlink()
