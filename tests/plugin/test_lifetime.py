@@ -1,6 +1,8 @@
 """Starting, registering and stopping."""
 
+import re
 import subprocess
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -32,6 +34,17 @@ def test_get_info_answers_either_authority_that_kubelets_send(plugin):
     for authority in ("localhost", quote(str(socket), safe="")):
         reply = call(socket, "/pluginregistration.Registration/GetInfo", InfoRequest(), authority)
         assert PluginInfo.FromString(reply) == expected
+
+
+def test_its_threads_share_one_heap(plugin):
+    plugin.start_and_publish()
+
+    maps = Path(f"/proc/{plugin.process.pid}/maps").read_text()
+
+    # glibc reserves 64 MiB for each further heap, and opens the first part of that.
+    reserved = re.findall(r"^(\w+)-\w+ rw-p .*\n\w+-(\w+) ---p ", maps, re.MULTILINE)
+    assert reserved
+    assert 64 << 20 not in [int(end, 16) - int(start, 16) for start, end in reserved]
 
 
 def test_publishing_waits_for_the_kubelets_registration(lab):

@@ -17,7 +17,7 @@ from dra_gpu_driver.model.labels import is_in_maintenance
 from dra_gpu_driver.node.driver import NodeDriver, Surroundings
 from dra_gpu_driver.node.gpus import GpuDriver
 from dra_gpu_driver.node.http import start_http
-from dra_gpu_driver.node.jobs import Jobs
+from dra_gpu_driver.node.jobs import Jobs, share_one_heap
 from dra_gpu_driver.node.lead import Lead
 from dra_gpu_driver.node.metrics import Metrics
 from dra_gpu_driver.node.settings import Settings
@@ -56,6 +56,7 @@ class Daemon:
     def run(self) -> None:
         """Until SIGTERM or SIGINT. The slices stay, so that a restart does not disturb the scheduler."""
         around, jobs = self._around, self._around.jobs
+        share_one_heap()
         jobs.stop_on(signal.SIGTERM, signal.SIGINT)
         jobs.start(self._follow_node)
         jobs.start(around.events.keep_sending)

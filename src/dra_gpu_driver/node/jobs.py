@@ -1,5 +1,6 @@
 """The daemon's threads."""
 
+import ctypes
 import logging
 import signal
 import threading
@@ -10,6 +11,13 @@ from dra_gpu_driver.hardware.discovery import DriverReplacedError
 from dra_gpu_driver.model.errors import DriverError
 
 log = logging.getLogger(__name__)
+
+_M_ARENA_MAX = -8
+
+
+def share_one_heap() -> None:
+    """Before any thread starts. glibc makes up to eight for each core, though one thread runs at a time."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class Jobs:
