@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import urllib3
-from node import SLICE, Node
+from node import Node
 
 from dra_gpu_driver._built.dra import health_pb2
 from dra_gpu_driver.cli.reports import print_report
@@ -20,7 +20,7 @@ from dra_gpu_driver.lab.simulator.condition import Board
 ADDRESS = "127.0.0.1:18080"
 
 
-def places(api, stream, uuid):
+def places(node, stream, uuid):
     """For each, whether it shows the GPU as sick."""
 
     def in_stream():
@@ -31,11 +31,11 @@ def places(api, stream, uuid):
 
     def as_taint():
         return uuid.lower() in (
-            each["name"] for each in api.get(SLICE)["spec"]["devices"] if "taints" in each
+            each["name"] for each in node.api.get(node.slice)["spec"]["devices"] if "taints" in each
         )
 
     def as_event():
-        events = api.get("/api/v1/events", {"fieldSelector": "reason=GPUUnhealthy"})["items"]
+        events = node.api.get("/api/v1/events", {"fieldSelector": "reason=GPUUnhealthy"})["items"]
         return any(uuid in each["message"] for each in events)
 
     def as_metric():
@@ -58,7 +58,7 @@ def measure(node):
     worst = defaultdict(lambda: defaultdict(int))
     for gpu in node.gpus:
         time.sleep(1 + random.random())
-        board, checks = Board(node.directory / "driver", gpu.minor), places(node.api, stream, gpu.uuid)
+        board, checks = Board(node.directory / "driver", gpu.minor), places(node, stream, gpu.uuid)
         fault, inject = ("Lost GPU", board.lose) if gpu.minor % 2 else ("XID", partial(board.raise_xid, 61))
         started = time.perf_counter()
         inject()
@@ -74,7 +74,7 @@ def main():
     parser.add_argument("-o", "--output", choices=["text", "json"], default="text")
     output = parser.parse_args().output
     with temporary_lab(LabSpec("t4", plugin=False)) as cluster, tempfile.TemporaryDirectory() as directory:
-        print_report(measure(Node(cluster, Path(directory))), output)
+        print_report(measure(Node(cluster, Path(directory, "bench"))), output)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The rest of a node's bill: its start, its idle cost, its API calls, and a full node's prepare."""
 
 import argparse
+import atexit
 import re
 import shutil
 import statistics
@@ -24,8 +25,6 @@ from dra_gpu_driver.lab.simulator.driver_root import assemble, write_driver_root
 from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
 from dra_gpu_driver.model.devices import DRIVER_NAME
 
-NODE = "bench"
-SLICE = f"{RESOURCE_API}/resourceslices/{NODE}-{DRIVER_NAME}-0"
 CLAIMS = f"{RESOURCE_API}/namespaces/default/resourceclaims"
 COUNTER = r'apiserver_request_total{.*resource="(resourceclaims|resourceslices)".*verb="(\w+)".* (\d+)'
 IDLE_SECONDS = 60
@@ -35,9 +34,11 @@ class Node:
     """The plugin on a made-up Node with eight H100s, and this script in the kubelet's place."""
 
     def __init__(self, cluster, directory):
+        self.name = directory.name
+        self.slice = f"{RESOURCE_API}/resourceslices/{self.name}-{DRIVER_NAME}-0"
         self.cluster, self.directory, self.api = cluster, directory, Api(cluster.directory.kubeconfig)
-        self.gpus = assemble(parse_gpu_list("h100x8"), seed=NODE)
-        self.api.create("/api/v1/nodes", {"metadata": {"name": NODE}})
+        self.gpus = assemble(parse_gpu_list("h100x8"), seed=self.name)
+        self.api.create("/api/v1/nodes", {"metadata": {"name": self.name}})
         write_driver_root(directory / "driver", self.gpus)
         self.dra_socket = directory / f"plugins/{DRIVER_NAME}/dra.sock"
 
@@ -50,7 +51,7 @@ class Node:
                 "-m",
                 "dra_gpu_driver",
                 "plugin",
-                f"--node-name={NODE}",
+                f"--node-name={self.name}",
                 "--slots=1024",
                 *flags,
             ),
@@ -58,45 +59,53 @@ class Node:
             *(f"--driver-root={root}", f"--sysfs-root={root}/sys"),
         ]
         self.process = subprocess.Popen(command, env=self.cluster.environment(), stderr=subprocess.DEVNULL)
+        atexit.register(self.process.kill)
         socket = self.directory / f"plugins_registry/{DRIVER_NAME}-reg.sock"
-        until(socket.exists)
+        self.until(socket.exists)
         with connect(socket) as channel:
             notify = channel.unary_unary("/pluginregistration.Registration/NotifyRegistrationStatus")
             notify(
                 registration_pb2.RegistrationStatus(plugin_registered=True).SerializeToString(),
                 wait_for_ready=True,
             )
-        until(lambda: self.api.find(SLICE))
+        self.until(lambda: self.api.find(self.slice))
         self.channel = connect(self.dra_socket)
+
+    def until(self, condition):
+        while not condition():
+            if self.process.poll() is not None:
+                sys.exit(f"The plugin has ended. To see why, run: {' '.join(self.process.args)}")
+            time.sleep(0.005)
 
     def stop(self):
         self.channel.close()
         self.process.terminate()
         self.process.wait()
 
-    def allocate(self, number):
+    def allocate(self, number, pod_uid):
         """As for a pod with a template, without the scheduler."""
-        owner = {"apiVersion": "v1", "kind": "Pod", "name": "holder", "uid": self.pod_uid}
+        name = f"{self.name}-{number}"
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": "holder", "uid": pod_uid}
         request = {"name": "gpu", "exactly": {"deviceClassName": "gpu"}}
         claim = self.api.create(
             CLAIMS,
             {
-                "metadata": {"name": f"c{number}", "ownerReferences": [owner]},
+                "metadata": {"name": name, "ownerReferences": [owner]},
                 "spec": {"devices": {"requests": [request]}},
             },
         )
         result = {
             "request": "gpu",
             "driver": DRIVER_NAME,
-            "pool": NODE,
+            "pool": self.name,
             "device": self.gpus[number % 8].uuid.lower(),
             "shareID": str(uuid.uuid4()),
             "consumedCapacity": {"memory": "64Mi", "slots": "1"},
         }
-        user = {"resource": "pods", "name": "holder", "uid": self.pod_uid}
+        user = {"resource": "pods", "name": "holder", "uid": pod_uid}
         claim["status"] = {"allocation": {"devices": {"results": [result]}}, "reservedFor": [user]}
-        self.api.replace(f"{CLAIMS}/c{number}/status", claim)
-        return wire.Claim(namespace="default", name=f"c{number}", uid=claim["metadata"]["uid"])
+        self.api.replace(f"{CLAIMS}/{name}/status", claim)
+        return wire.Claim(namespace="default", name=name, uid=claim["metadata"]["uid"])
 
     def call(self, operation, claim):
         stub = self.channel.unary_unary(f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/Node{operation}Resources")
@@ -132,42 +141,38 @@ def connect(socket):
     return grpc.insecure_channel(f"unix:{socket}", [("grpc.use_local_subchannel_pool", 1)])
 
 
-def until(condition):
-    while not condition():
-        time.sleep(0.005)
-
-
-def prepare_ms(node, claim):
-    seconds = []
-    for _ in range(60):
-        time.sleep(0.05)
-        seconds.append(node.call("Prepare", claim))
-        node.call("Unprepare", claim)
-    return 1000 * statistics.median(seconds)
+def prepare_ms(probes):
+    """The nodes take turns, so that the machine's drift does not pass for a difference between them."""
+    seconds = {node: [] for node in probes}
+    for _ in range(100):
+        for node, claim in probes.items():
+            time.sleep(0.05)
+            seconds[node].append(node.call("Prepare", claim))
+            node.call("Unprepare", claim)
+    return [1000 * statistics.median(samples) for samples in seconds.values()]
 
 
 def restart_ms(node, claims):
     """As after a reboot: the slice and the specs are gone."""
     node.stop()
-    node.api.delete(SLICE)
+    node.api.delete(node.slice)
     shutil.rmtree(node.directory / "cdi")
     started = time.perf_counter()
     node.start()
     with suppress(FileNotFoundError):
-        until(lambda: len(list(node.directory.glob("cdi/*.json"))) == claims)
+        node.until(lambda: len(list(node.directory.glob("cdi/*.json"))) == claims)
     return 1000 * (time.perf_counter() - started)
 
 
-def measure(node, most):
+def measure(node, empty_node, most):
     pod = {
         "metadata": {"name": "holder"},
         "spec": {"schedulerName": "none", "containers": [{"name": "c", "image": "none"}]},
     }
-    node.pod_uid = node.api.create("/api/v1/namespaces/default/pods", pod)["metadata"]["uid"]
-    probe, *claims = map(node.allocate, range(most + 1))
+    pod_uid = node.api.create("/api/v1/namespaces/default/pods", pod)["metadata"]["uid"]
+    claims = [node.allocate(number, pod_uid) for number in range(most)]
     node.start()
-    yield "Prepare beside no other claim, ms", prepare_ms(node, probe)
-    time.sleep(10)
+    time.sleep(2)
     before = node.api_calls()
     for claim in claims[:110]:
         node.call("Prepare", claim)
@@ -181,9 +186,14 @@ def measure(node, most):
     yield "Start with 110 claims to recover, ms", statistics.median(restart_ms(node, 110) for _ in range(5))
     for claim in claims[110:]:
         node.call("Prepare", claim)
+    empty_node.start()
     time.sleep(15)
-    yield f"Prepare beside {most} claims, ms", prepare_ms(node, probe)
-    node.stop()
+    probes = {each: each.allocate(most, pod_uid) for each in (empty_node, node)}
+    alone, among_many = prepare_ms(probes)
+    yield "Prepare beside no other claim, ms", alone
+    yield f"Prepare beside {most} claims, ms", among_many
+    for each in probes:
+        each.stop()
 
 
 def main():
@@ -192,7 +202,8 @@ def main():
     parser.add_argument("-o", "--output", choices=["text", "json"], default="text")
     arguments = parser.parse_args()
     with temporary_lab(LabSpec("t4", plugin=False)) as cluster, tempfile.TemporaryDirectory() as directory:
-        figures = list(measure(Node(cluster, Path(directory)), arguments.claims))
+        nodes = (Node(cluster, Path(directory, name)) for name in ("full", "empty"))
+        figures = list(measure(*nodes, arguments.claims))
     print_report([{"measure": name, "value": round(value, 2)} for name, value in figures], arguments.output)
 
 
