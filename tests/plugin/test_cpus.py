@@ -36,6 +36,14 @@ def test_pools_that_do_not_fit_the_machine_are_reported_with_their_line_and_gpus
     assert plugin.prepare(claim)[claim.uid].devices
 
 
+def test_gpus_work_where_the_kubelets_cpu_state_cannot_be_read(plugin):
+    (plugin.directory / "cpu_manager_state").mkdir()
+
+    claim = plugin.start(POOLS, f"--nri-socket={plugin.directory}/nri.sock").claim("c", plugin.share())
+
+    assert plugin.prepare(claim)[claim.uid].devices
+
+
 def test_an_upgrade_with_pools_goes_ahead_on_a_node_without_gpus(plugin):
     for name in ("usr", "dev", "sys/bus"):
         shutil.rmtree(plugin.driver_root / name)

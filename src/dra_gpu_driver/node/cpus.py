@@ -132,4 +132,7 @@ class CpuDriver(Collector):
         return _SHARING_IS_OFF if layout and not layout.sharing else None
 
     def _has_static_policy(self) -> bool:
-        return has_static_policy(self._around.settings.host_root, self._around.settings.kubelet_dir)
+        try:
+            return has_static_policy(self._around.settings.host_root, self._around.settings.kubelet_dir)
+        except OSError:  # which must not stop the GPUs
+            return False
