@@ -84,7 +84,7 @@ def test_a_sweep_reads_pods_by_the_page_and_goes_on_past_a_namespace_that_fails(
         return {"metadata": {}, "items": [{"metadata": {"namespace": "good"}, "spec": spec}]}
 
     api = Mock(get=get)
-    api.pages = partial(Api.pages, api)
+    api.pages, api.items = partial(Api.pages, api), partial(Api.items, api)
 
     Templates(api, ClusterView(api, "default"), keep_seconds=60).sweep()
 

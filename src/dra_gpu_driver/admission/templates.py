@@ -82,8 +82,8 @@ class Templates:
 
     def _needed_now(self, namespace: str) -> set[tuple[str, str]]:
         """The watch may lag, and misses a pod whose label was removed."""
-        pages = self._api.pages(self._view.converted_pods.path(namespace), {}, _PODS_PER_PAGE)
-        return {key for page in pages for pod in page["items"] for key in templates_needed(pod)}
+        pods = self._api.items(self._view.converted_pods.path(namespace), {}, _PODS_PER_PAGE)
+        return {key for pod in pods for key in templates_needed(pod)}
 
     def _is_recent(self, template: Json | None) -> bool:
         return template is not None and _age_seconds(template) < self._keep_seconds / 3

@@ -28,16 +28,16 @@ def visit_cluster(api: Api, driver_namespace: str, only_node: str | None) -> Ite
         yield Finding("api", Level.ERROR, text, "Upgrade to 1.34.2 or newer.")
         return
     yield Finding("api", Level.OK, f"Kubernetes {version['gitVersion']} serves resource.k8s.io/v1.")
-    nodes = list(_items(api, "/api/v1/nodes"))
+    nodes = list(api.items("/api/v1/nodes", {}))
     if only_node and only_node not in (node["metadata"]["name"] for node in nodes):
         raise ApiError(f"there is no Node {only_node}. Check --node against `kubectl get nodes`.")
     lacks_taint_rules = minor_version(version) == 34 and "resource.k8s.io/v1alpha3" not in served
     facts = ClusterFacts(
         _layout(api),
         lacks_taint_rules,
-        list(_items(api, f"{RESOURCE_API}/deviceclasses")),
-        gather_pools(map(parse_slice, _items(api, f"{RESOURCE_API}/resourceslices")), ()),
-        list(_items(api, f"{RESOURCE_API}/resourceclaims")),
+        list(api.items(f"{RESOURCE_API}/deviceclasses", {})),
+        gather_pools(map(parse_slice, api.items(f"{RESOURCE_API}/resourceslices", {})), ()),
+        list(api.items(f"{RESOURCE_API}/resourceclaims", {})),
         nodes,
     )
     yield from (each for each in check_cluster(facts) if not only_node or each.nodes in ((), (only_node,)))
@@ -54,13 +54,9 @@ def visit_cluster(api: Api, driver_namespace: str, only_node: str | None) -> Ite
             yield from findings
 
 
-def _items(api: Api, path: str, **query: str) -> Iterator[Json]:
-    return (item for page in api.pages(path, query) for item in page["items"])
-
-
 def _pods(api: Api, namespace: str, labels: Mapping[str, str], **query: str) -> Iterator[Json]:
     selector = ",".join(f"{name}={value}" for name, value in labels.items())
-    return _items(api, PODS.path(namespace), labelSelector=selector, **query)
+    return api.items(PODS.path(namespace), {"labelSelector": selector, **query})
 
 
 def _layout(api: Api) -> Layout | None:

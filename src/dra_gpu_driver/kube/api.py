@@ -87,6 +87,10 @@ class Api:
                 return
             query["continue"] = token
 
+    def items(self, path: str, query: Mapping[str, str], size: int = _PAGE_SIZE) -> Iterator[Json]:
+        """Those of all `pages`. Each page's are let go before the next is read."""
+        return (item for page in self.pages(path, query, size) for item in page.pop("items"))
+
     def text(self, path: str, seconds: int) -> str:
         """One try, for a page that the API server fetches from a pod."""
         with self._translating_errors():

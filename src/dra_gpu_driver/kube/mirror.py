@@ -60,11 +60,7 @@ class Mirror(Generic[T]):
             return [value for group in groups for value in group.values()]
 
     def fetch_all(self, namespace: str) -> list[T]:
-        return [
-            self._reduce(item)
-            for page in self._api.pages(self.path(namespace), self._query)
-            for item in page["items"]
-        ]
+        return list(map(self._reduce, self._api.items(self.path(namespace), self._query)))
 
     def _follow(self, watcher: Api) -> None:
         try:

@@ -50,6 +50,5 @@ def names_with_labels(api: Api, resource: str, namespace: str, selector: str) ->
 
 
 def _read_list(api: Api, source: Source, namespace: str) -> dict[Name, object]:
-    pages = api.pages(source.path(namespace), source.query)
-    parsed = (source.parse(item) for page in pages for item in page.pop("items"))
+    parsed = map(source.parse, api.items(source.path(namespace), source.query))
     return {name: item for name, item in parsed if item is not None}
