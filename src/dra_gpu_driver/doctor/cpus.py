@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.hardware.driver_root import on_host
-from dra_gpu_driver.kubelet.sockets import is_abandoned
+from dra_gpu_driver.kubelet.sockets import is_served
 
 STATIC_POLICY_FIX = "Set cpuManagerPolicy: none, delete its cpu_manager_state, and restart it."
 NRI_FIX = (
@@ -35,8 +35,7 @@ def has_static_policy(host_root: Path, kubelet_dir: Path) -> bool:
 
 
 def _check_nri(host_root: Path, nri_socket: Path) -> Finding:
-    socket = on_host(host_root, nri_socket)
-    if socket.is_socket() and not is_abandoned(socket):
+    if is_served(on_host(host_root, nri_socket)):
         return Finding("cpu pools", Level.OK, f"NRI listens at {nri_socket}.")
     text = f"NRI does not answer at {nri_socket}, so no container can be pinned."
     return Finding("cpu pools", Level.ERROR, text, NRI_FIX)

@@ -6,7 +6,7 @@ from pathlib import Path
 from dra_gpu_driver.doctor.findings import Finding, Level
 from dra_gpu_driver.hardware.driver_root import on_host, resolve_inside
 from dra_gpu_driver.kubelet.runtime import Runtime, read_runtime
-from dra_gpu_driver.kubelet.sockets import is_abandoned
+from dra_gpu_driver.kubelet.sockets import is_served
 from dra_gpu_driver.model.errors import DriverError
 from dra_gpu_driver.model.inventory import Inventory
 
@@ -90,11 +90,7 @@ def _check_device_plugins(kubelet_dir: Path) -> Iterator[Finding]:
         for name in ("gpu.nvidia.com", "*hami*")
         for socket in kubelet_dir.glob(f"plugins/{name}/*.sock")
     )
-    live = sorted(
-        str(socket.relative_to(kubelet_dir))
-        for socket in sockets
-        if socket.is_socket() and not is_abandoned(socket)
-    )
+    live = sorted(str(socket.relative_to(kubelet_dir)) for socket in sockets if is_served(socket))
     if live:
         text = f"Another plugin hands out the same GPUs, through {', '.join(live)}."
         yield Finding(

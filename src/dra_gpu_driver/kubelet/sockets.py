@@ -63,6 +63,10 @@ def is_abandoned(socket: Path) -> bool:
         return probe.connect_ex(str(socket)) == errno.ECONNREFUSED
 
 
+def is_served(socket: Path) -> bool:
+    return socket.is_socket() and not is_abandoned(socket)
+
+
 def _listen(server: grpc.Server, socket: Path) -> None:
     socket.parent.mkdir(parents=True, exist_ok=True)
     socket.unlink(missing_ok=True)
