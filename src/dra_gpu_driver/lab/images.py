@@ -47,10 +47,9 @@ def _busybox_with_glibc(tools: Path) -> Tree:
     # ldd fails on a static busybox, which needs nothing.
     programs = [busybox, BUILT / "simulator/libcuda.so.1"]
     needs = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
-    for library in map(Path, re.findall(r"(/\S+) \(0x", needs)):
-        for each in (library, *filter(Path.exists, map(library.with_name, _GLIBC_FOR_REAL_DRIVERS))):
-            tree[each] = each.read_bytes()
-    return tree
+    libraries = list(map(Path, re.findall(r"(/\S+) \(0x", needs)))
+    beside = {library.with_name(name) for library in libraries for name in _GLIBC_FOR_REAL_DRIVERS}
+    return tree | {each: each.read_bytes() for each in sorted({*libraries, *filter(Path.exists, beside)})}
 
 
 def _links_to_this_python() -> Tree:
