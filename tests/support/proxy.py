@@ -11,6 +11,8 @@ from http.client import HTTPException, HTTPSConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from support.kubeconfig import write_kubeconfig
+
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
 
 
@@ -46,15 +48,7 @@ class ApiProxy:
         """The old one stops working at once."""
         self._token = secrets.token_hex()
         draft = self.kubeconfig.with_suffix(".new")
-        kubeconfig = {
-            "clusters": [
-                {"name": "c", "cluster": {"server": f"http://127.0.0.1:{self._server.server_port}"}}
-            ],
-            "users": [{"name": "c", "user": {"token": self._token}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-            "current-context": "c",
-        }
-        draft.write_text(json.dumps(kubeconfig))
+        write_kubeconfig(draft, f"http://127.0.0.1:{self._server.server_port}", token=self._token)
         draft.replace(self.kubeconfig)
 
     def end_watches(self, expired=False):

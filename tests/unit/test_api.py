@@ -1,12 +1,13 @@
 """Faults that a real API server cannot be made to have on cue, from a small server of the test's own."""
 
-import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from dra_gpu_driver.kube.api import Api, ApiError
+
+from support.kubeconfig import write_kubeconfig
 
 
 @pytest.fixture
@@ -31,13 +32,7 @@ def api(tmp_path, statuses):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        kubeconfig = {
-            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "current-context": "c",
-        }
-        (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
-        yield Api(tmp_path / "kubeconfig")
+        yield Api(write_kubeconfig(tmp_path / "kubeconfig", f"http://127.0.0.1:{server.server_port}"))
         server.shutdown()
 
 

@@ -1,6 +1,5 @@
 """What the commands say and do before they reach a cluster."""
 
-import json
 import os
 import socket
 import subprocess
@@ -12,6 +11,7 @@ from cryptography.hazmat.primitives import serialization
 
 from dra_gpu_driver.cli.main import command_first
 
+from support.kubeconfig import write_kubeconfig
 from support.plugin import COMMAND
 
 
@@ -71,13 +71,7 @@ def kubeconfig(tmp_path):
     """Its server's port is held, and nothing listens there."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": f"https://127.0.0.1:{held.getsockname()[1]}"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "current-context": "c",
-        }
-        (tmp_path / "kubeconfig").write_text(json.dumps(config))
-        yield str(tmp_path / "kubeconfig")
+        yield str(write_kubeconfig(tmp_path / "kubeconfig", f"https://127.0.0.1:{held.getsockname()[1]}"))
 
 
 @pytest.mark.parametrize("command", ["status", "doctor"])
