@@ -14,7 +14,6 @@ from support.examples import REPOSITORY
 from support.manifests import claim, container, pod, request, workload
 from support.space import (
     CPU_CLAIMS_DIR,
-    PLUGIN,
     WITHOUT_WEBHOOK,
     new_space,
     on_node,
@@ -70,8 +69,8 @@ def upgrade(cluster, pools):
     values = ("--reuse-values", f"--set-json=cpuPools={json.dumps(pools)}")
     cluster.run("helm", "upgrade", "dra-gpu-driver", chart, "--namespace=kube-system", *values)
     cluster.kubectl("rollout", "status", "--namespace=kube-system", daemon_set)
-    wait_for("the old plugin to end", lambda: len(cluster.get("pods", *PLUGIN)["items"]) == 1)
-    wait_for("the new one", lambda: "pinning containers" in cluster.kubectl("logs", "--tail=-1", *PLUGIN))
+    logs = ("logs", "--namespace=kube-system", plugin_pod(cluster)["metadata"]["name"])
+    wait_for("the new plugin", lambda: "pinning containers" in cluster.kubectl(*logs))
 
 
 def test_three_and_five_of_eight_and_a_ninth_waits(space):
@@ -215,10 +214,7 @@ def test_containers_created_while_the_plugin_was_away_are_put_right(space, cpu_l
         # containerd's shim can stall for minutes when 50 containers of one pod end at once.
         space.create(*(pod(name, *(container(f"c{number}") for number in range(10))) for name in crowd))
         assert [handed(space, name, "c9") for name in crowd] == [[Handed("", None)]] * 5
-        space.kubectl("exec", "owner", "--", "kill", "1")
-        wait_for(
-            "its restart", lambda: space.get("pod/owner")["status"]["containerStatuses"][0]["restartCount"]
-        )
+        space.restart("owner")
         assert handed(space, "owner") == [Handed("", None)]
     finally:
         on_node(cpu_lab, f"kill -KILL {pid}")

@@ -62,7 +62,6 @@ def test_a_container_restarts_with_its_limit_after_the_cdi_directory_is_emptied(
     before = space.run(*workload("p", request(memory="1Gi")))
 
     on_node(lab, "rm /run/cdi/*")
-    space.kubectl("exec", "p", "--", "kill", "1")
+    space.restart("p")
 
-    wait_for("the restart", lambda: space.get("pod/p")["status"]["containerStatuses"][0]["restartCount"])
     assert space.view("p") == before

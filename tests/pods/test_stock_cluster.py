@@ -39,7 +39,7 @@ def test_the_log_and_an_event_name_the_gate(stock_lab):
         "the Event",
         lambda: stock_lab.kubectl("describe", "node/lab").count("feature gate DRAConsumableCapacity") == 1,
     )
-    assert "DRAConsumableCapacity" in stock_lab.kubectl("logs", *PLUGIN)
+    assert "DRAConsumableCapacity" in stock_lab.kubectl("logs", "--tail=-1", *PLUGIN)
 
 
 @pytest.mark.parametrize("name", sorted(set(EXAMPLES) - NEED_A_GATE))

@@ -11,6 +11,7 @@ from support.manifests import DRIVER
 
 CLAIMS_DIR = f"/var/lib/kubelet/plugins/{DRIVER}/claims"
 CPU_CLAIMS_DIR = "/var/lib/kubelet/plugins/cpu.dra.internal/claims"
+TASKS_DIR = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 WITHOUT_WEBHOOK = "webhook.enabled=false"
 PLUGIN = ("--namespace=kube-system", "--selector=app.kubernetes.io/component=plugin")
 
@@ -44,8 +45,13 @@ def published_gpus(cluster, node="lab"):
 
 
 def plugin_pod(cluster):
-    (pod,) = cluster.get("pods", *PLUGIN)["items"]
-    return pod
+    """While the pod is being replaced there are none or two."""
+
+    def only_pod():
+        pods = cluster.get("pods", *PLUGIN)["items"]
+        return len(pods) == 1 and pods[0]
+
+    return wait_for("exactly one plugin pod", only_pod)
 
 
 def plugin_page(cluster, path):
@@ -88,6 +94,18 @@ class Space:
     def run(self, claim, pod):
         self.create(claim, pod)
         return self.view(pod["metadata"]["name"])
+
+    def restart(self, pod):
+        """Ends the pod's only container, and waits until its successor runs."""
+
+        def status():
+            (only,) = self.get(f"pod/{pod}")["status"]["containerStatuses"]
+            return only
+
+        ended = status()["containerID"]
+        # From the node: a `kubectl exec kill` can die with the container before it has exited.
+        on_node(self.cluster, f"kill -KILL $(cat {TASKS_DIR}/{ended.rpartition('/')[2]}/init.pid)")
+        wait_for("the restart", lambda: (now := status())["ready"] and now["containerID"] != ended)
 
     def event(self, pod, reason):
         selector = f"--field-selector=involvedObject.name={pod},reason={reason}"
