@@ -25,6 +25,7 @@ from support.doctor import doctor
 from support.examples import REPOSITORY
 from support.manifests import claim, container, pod, request, workload
 from support.plugin import COMMAND
+from support.programs import free_port
 
 SYSTEM = "--namespace=kube-system"
 UPGRADE = ("helm", "upgrade", "dra-gpu-driver", str(REPOSITORY / "deploy/chart"), SYSTEM, "--reuse-values")
@@ -37,8 +38,7 @@ class Server:
     def __init__(self, directory):
         self.cert, self.key = directory / "tls.crt", directory / "tls.key"
         self.context = self.rotate()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     def rotate(self):
         authority = trustme.CA()

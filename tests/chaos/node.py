@@ -11,7 +11,7 @@ from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.places import NODE_DRIVER_ROOT, NODE_FILES, NODE_KUBECONFIG, NODE_NAME
 
 from support.manifests import DRIVER
-from support.plugin import free_port
+from support.programs import free_port
 from support.proxy import ApiProxy
 
 PLUGIN_DIR = Path(f"/var/lib/kubelet/plugins/{DRIVER}")

@@ -12,7 +12,7 @@ import pytest
 from dra_gpu_driver._built.dra.plugin_pb2 import Claim
 
 from support.manifests import DRIVER, attribute, opaque, request, result
-from support.plugin import free_port
+from support.programs import free_port
 
 
 def cdi_ids(reply):

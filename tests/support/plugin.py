@@ -2,7 +2,6 @@
 
 import copy
 import json
-import socket
 import subprocess
 import sys
 import urllib.error
@@ -21,16 +20,12 @@ from dra_gpu_driver.lab.simulator.profiles import parse_gpu_list
 
 from support import manifests
 from support.manifests import DRIVER
+from support.programs import free_port
 from support.proxy import ApiProxy
 from support.space import metric, slices
 
 COMMAND = [sys.executable, "-m", "dra_gpu_driver"]
 DRA_SERVICE = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Plugin:
