@@ -12,7 +12,7 @@ from dra_gpu_driver.lab.commands import wait_for
 
 from support.manifests import DRIVER
 from support.plugin import call
-from support.space import PLUGIN
+from support.space import plugin_log
 
 
 def fails(command):
@@ -48,7 +48,7 @@ def test_its_threads_share_one_heap(plugin):
 
 
 def test_publishing_waits_for_the_kubelets_registration(lab):
-    log = lab.kubectl("logs", "--tail=-1", *PLUGIN)
+    log = plugin_log(lab)
 
     assert log.index("registered with the kubelet") < log.index("published 4 devices")
 

@@ -17,6 +17,7 @@ from support.space import (
     WITHOUT_WEBHOOK,
     new_space,
     on_node,
+    plugin_log,
     plugin_page,
     plugin_pod,
     signal_on_node,
@@ -69,8 +70,7 @@ def upgrade(cluster, pools):
     values = ("--reuse-values", f"--set-json=cpuPools={json.dumps(pools)}")
     cluster.run("helm", "upgrade", "dra-gpu-driver", chart, "--namespace=kube-system", *values)
     cluster.kubectl("rollout", "status", "--namespace=kube-system", daemon_set)
-    logs = ("logs", "--namespace=kube-system", plugin_pod(cluster)["metadata"]["name"])
-    wait_for("the new plugin", lambda: "pinning containers" in cluster.kubectl(*logs))
+    wait_for("the new plugin", lambda: "pinning containers" in plugin_log(cluster))
 
 
 def test_three_and_five_of_eight_and_a_ninth_waits(space):
@@ -183,7 +183,7 @@ def test_a_resize_keeps_the_pin(space):
     main["resources"] |= {"requests": {"cpu": "100m"}, "limits": {"cpu": "3"}}
     space.create(claim("p", time_share(2)), pod("p", main))
     handed(space, "p")
-    (status,) = space.get("pod/p")["status"]["containerStatuses"]
+    status = space.container_status("p")
 
     # The lab's kubelet has no cgroups to resize, so this makes its call to the runtime.
     script = RESIZE.format(id=status["containerID"].rpartition("/")[2])

@@ -66,7 +66,7 @@ def test_matching_the_nvlink_group_gets_the_linked_pair(space):
 
 def test_a_sick_gpu_shows_in_its_pod_takes_no_new_one_and_stays_the_admins(space, mixed_lab):
     def health():
-        (status,) = space.get("pod/tenant")["status"]["containerStatuses"]
+        status = space.container_status("tenant")
         return [
             each["health"]
             for claim in status.get("allocatedResourcesStatus", ())

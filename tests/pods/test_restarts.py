@@ -5,6 +5,7 @@ from support.space import (
     PLUGIN,
     claim_files,
     on_node,
+    plugin_log,
     plugin_page,
     plugin_pod,
     published_gpus,
@@ -22,7 +23,7 @@ def test_slices_return_after_a_restarted_kubelet_wipes_them(space, lab):
     wait_for(
         "a new slice", lambda: [s for s in slices(lab) if s["metadata"]["uid"] != old["metadata"]["uid"]]
     )
-    wait_for("a new registration", lambda: lab.kubectl("logs", "--tail=-1", *PLUGIN).count("registered") > 1)
+    wait_for("a new registration", lambda: plugin_log(lab).count("registered") > 1)
     assert published_gpus(lab) == old["spec"]["devices"][32:]
     assert space.run(*workload("after", request(memory="1Gi"))).gpus == before.gpus
     assert space.view("before") == before
@@ -54,7 +55,7 @@ def test_an_upgrade_has_no_gap(space, lab):
         space.kubectl("delete", f"pod/{name}")
         served += 1
     assert space.kubectl("get", "events", "--field-selector=reason=FailedPrepareDynamicResources") == ""
-    assert "another plugin is at work" in lab.kubectl("logs", "--tail=-1", *PLUGIN)
+    assert "another plugin is at work" in plugin_log(lab)
     assert (space.view("running"), slices(lab)) == (running, published)
 
 

@@ -12,7 +12,7 @@ from dra_gpu_driver.lab.simulator.condition import Board
 from support.examples import EXAMPLES, EXPECTED, WHOLE, run_example
 from support.manifests import DRIVER, request, workload
 from support.plugin import Plugin
-from support.space import PLUGIN, metric, new_space, plugin_page, published_gpus, slices
+from support.space import metric, new_space, plugin_log, plugin_page, published_gpus, slices
 
 NEED_A_GATE = {"share", "extended-resource"}
 BECOME_WHOLE = {"compute", "shared-claim"}
@@ -39,7 +39,7 @@ def test_the_log_and_an_event_name_the_gate(stock_lab):
         "the Event",
         lambda: stock_lab.kubectl("describe", "node/lab").count("feature gate DRAConsumableCapacity") == 1,
     )
-    assert "DRAConsumableCapacity" in stock_lab.kubectl("logs", "--tail=-1", *PLUGIN)
+    assert "DRAConsumableCapacity" in plugin_log(stock_lab)
 
 
 @pytest.mark.parametrize("name", sorted(set(EXAMPLES) - NEED_A_GATE))

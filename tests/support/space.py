@@ -54,6 +54,11 @@ def plugin_pod(cluster):
     return wait_for("exactly one plugin pod", only_pod)
 
 
+def plugin_log(cluster):
+    """By the pod's name: with a selector, kubectl gives only the last ten lines."""
+    return cluster.kubectl("logs", "--namespace=kube-system", plugin_pod(cluster)["metadata"]["name"])
+
+
 def plugin_page(cluster, path):
     name = plugin_pod(cluster)["metadata"]["name"]
     return cluster.kubectl("get", f"--raw=/api/v1/namespaces/kube-system/pods/{name}:8080/proxy{path}")
@@ -95,17 +100,19 @@ class Space:
         self.create(claim, pod)
         return self.view(pod["metadata"]["name"])
 
+    def container_status(self, pod):
+        (only,) = self.get(f"pod/{pod}")["status"]["containerStatuses"]
+        return only
+
     def restart(self, pod):
         """Ends the pod's only container, and waits until its successor runs."""
-
-        def status():
-            (only,) = self.get(f"pod/{pod}")["status"]["containerStatuses"]
-            return only
-
-        ended = status()["containerID"]
+        ended = self.container_status(pod)["containerID"]
         # From the node: a `kubectl exec kill` can die with the container before it has exited.
         on_node(self.cluster, f"kill -KILL $(cat {TASKS_DIR}/{ended.rpartition('/')[2]}/init.pid)")
-        wait_for("the restart", lambda: (now := status())["ready"] and now["containerID"] != ended)
+        wait_for(
+            "the restart",
+            lambda: (now := self.container_status(pod))["ready"] and now["containerID"] != ended,
+        )
 
     def event(self, pod, reason):
         selector = f"--field-selector=involvedObject.name={pod},reason={reason}"
