@@ -1,7 +1,6 @@
 """Times the dashboard on a large, changing cluster and on a tenth of it, and the commands in a lab."""
 
 import asyncio
-import json
 import statistics
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
 from dra_gpu_driver.lab.observe import observe_pods
 
 from support.clusters import gpu_name
+from support.kubeconfig import write_kubeconfig
 from support.programs import free_port
 
 COMMAND = [sys.executable, "-m", "dra_gpu_driver"]
@@ -95,13 +95,8 @@ async def measure_dashboard(nodes, rounds, directory):
     runner = web.AppRunner(cluster.application(), shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", api_port).start()
-    kubeconfig = {
-        "clusters": [{"name": "big", "cluster": {"server": f"http://127.0.0.1:{api_port}"}}],
-        "contexts": [{"name": "big", "context": {"cluster": "big"}}],
-        "current-context": "big",
-    }
-    (directory / "kubeconfig").write_text(json.dumps(kubeconfig))
-    flags = [f"--kubeconfig={directory}/kubeconfig", f"--address=127.0.0.1:{port}"]
+    kubeconfig = write_kubeconfig(directory / "kubeconfig", f"http://127.0.0.1:{api_port}")
+    flags = [f"--kubeconfig={kubeconfig}", f"--address=127.0.0.1:{port}"]
     with subprocess.Popen([*COMMAND, "dashboard", *flags]) as process:
         try:
             async with aiohttp.ClientSession(f"http://127.0.0.1:{port}/") as client:

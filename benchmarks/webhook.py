@@ -21,9 +21,13 @@ from pathlib import Path
 import trustme
 import yaml
 
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
 from dra_gpu_driver.cli.reports import print_report
 from dra_gpu_driver.lab.commands import wait_for
 from dra_gpu_driver.lab.lifecycle import LabSpec, temporary_lab
+
+from support.programs import free_port
 
 MANIFESTS = Path(__file__).resolve().parents[1] / "deviceclasses"
 CONNECTIONS = 8
@@ -86,8 +90,7 @@ async def load(connect, request, seconds, rate):
 def webhook(cluster, core):
     authority = trustme.CA()
     context = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
+    address = "127.0.0.1", free_port()
     with tempfile.NamedTemporaryFile() as pem:
         authority.issue_cert(address[0]).private_key_and_cert_chain_pem.write_to_path(pem.name)
         flags = [f"--tls-cert={pem.name}", f"--tls-key={pem.name}", "--address={}:{}".format(*address)]
